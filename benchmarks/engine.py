@@ -54,7 +54,7 @@ def make_episodes(tasks: int, attempts: int, turns: int, prompt: int, observed: 
 
 def time_ours(weights: Weights, episodes: Episodes) -> float:
     engine = EmbeddedEngine(weights, EngineSettings())
-    engine.batcher.stop_ids = frozenset()
+    engine.sampler.stop_ids = frozenset()
 
     async def episode(seed: int, calls: list[list[Message]]) -> None:
         for messages in calls:

@@ -15,10 +15,17 @@ def cache_dir() -> Path:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
+    with staged_file(path) as partial:
+        partial.write_bytes(data)
+
+
+@contextmanager
+def staged_file(path: Path) -> Iterator[Path]:
+    """Yield a name for a file that becomes `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
-        partial.write_bytes(data)
+        yield partial
         _sync(partial)
         partial.replace(path)
     finally:
@@ -31,7 +38,7 @@ def staged_folder(path: Path, *, durable: bool = True) -> Iterator[Path]:
 
     `durable` flushes its files first, so that it is whole after a power cut too.
     """
-    partial = path.with_name(f".{path.name}.partial")
+    partial = partial_folder(path)
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
     try:
@@ -42,6 +49,10 @@ def staged_folder(path: Path, *, durable: bool = True) -> Iterator[Path]:
         partial.rename(path)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def partial_folder(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
 
 
 def _sync(path: Path) -> None:

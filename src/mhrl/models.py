@@ -1,19 +1,18 @@
 """Model loading, and the arithmetic that the engine and the trainer must share to agree on probabilities.
 
-A model loaded here takes one row of tokens with their positions, and an `attend` function that decides
-what each token sees. That is how the engine pages its cache and the trainer walks a tree with no model code.
+Most models can take one row of tokens with their positions, and an `attend` function that decides what each
+token sees. That is how the engine pages its cache and the trainer walks a tree with no model code.
 """
 
 import ctypes
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import (
     AttentionInterface,
@@ -29,8 +28,6 @@ from mhrl.weights import Precision
 
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
 """(layer, queries, keys, values, scale) to outputs. Each tensor is heads × tokens × head size."""
-
-_ONLY_FULL_ATTENTION = "mhrl runs models whose every layer is plain causal attention, such as Qwen3 and Llama"
 
 
 def compute_dtype(precision: Precision) -> torch.dtype:
@@ -49,23 +46,21 @@ def load_config(folder: Path) -> PreTrainedConfig:
         config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except (ValueError, OSError) as error:
         raise InputError(f"transformers cannot read the model in {folder}: {error}") from error
-    context = getattr(config, "max_position_embeddings", None)
-    windowed = context is None or (getattr(config, "sliding_window", None) or context) < context
-    layers = getattr(config, "layer_types", None) or ["other" if windowed else "full_attention"]
-    if context is None or set(layers) != {"full_attention"}:
-        raise InputError(f"The model in {folder} is a {config.model_type}, but {_ONLY_FULL_ATTENTION}.")
     return config
 
 
-def load_model(folder: Path, dtype: torch.dtype) -> PreTrainedModel:
+def load_model(folder: Path) -> PreTrainedModel:
+    """In fp32 on the CPU, and in evaluation mode: dropout would make it a policy that never sampled."""
     release_memory()
     logging.disable_progress_bar()
+    config = load_config(folder)
+    capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     try:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder,
-            config=load_config(folder),
-            dtype=dtype,
-            attn_implementation="mhrl",
+            config=config,
+            dtype=torch.float32,
+            attn_implementation="eager" if capped else None,  # The default leaves the cap out.
             output_loading_info=True,
         )
     except (SafetensorError, ValueError, OSError) as error:
@@ -73,26 +68,53 @@ def load_model(folder: Path, dtype: torch.dtype) -> PreTrainedModel:
     model: PreTrainedModel = loaded[0]
     if missing := loaded[1]["missing_keys"]:  # transformers would fill them in at random.
         raise InputError(f"The weights in {folder} lack {len(missing)} tensors, such as {min(missing)}.")
-    torch.nn.Module.to(model, "cuda" if torch.cuda.is_available() else "cpu").eval()
-    _check_layout(model, folder)
     return model
 
 
-def causal_attention(query_htd: Tensor, key_hld: Tensor, value_hld: Tensor, scale: float) -> Tensor:
-    """Attention for queries that are the last t of the l keys' tokens."""
-    queries, keys = query_htd.shape[1], key_hld.shape[1]
-    if query_htd.is_cuda:  # CUDA's kernel for fp32 cannot share a key head between query heads.
-        repeats = len(query_htd) // len(key_hld)
-        key_hld, value_hld = key_hld.repeat_interleave(repeats, 0), value_hld.repeat_interleave(repeats, 0)
-    return scaled_dot_product_attention(
-        query_htd[None],
-        key_hld[None],
-        value_hld[None],
-        attn_mask=None if queries == keys else causal_lower_right(queries, keys),
-        is_causal=queries == keys,
-        scale=scale,
-        enable_gqa=len(query_htd) != len(key_hld),
-    )[0]
+def round_weights(weights: Iterable[Tensor], dtype: torch.dtype) -> None:
+    """Unlike `Module.to`, this spares buffers, such as the rotary frequencies."""
+    for weight in weights:
+        weight.data = weight.data.to(dtype)
+
+
+@torch.no_grad()
+def adopt_attend(model: PreTrainedModel) -> bool:
+    """Make a model from `load_model` take `attend`, unless that would change what it computes.
+
+    A short trial cannot show a window, so the configuration has to rule those out. Then a branch of a small
+    tree must come out as it does alone, which it will not if anything but attention mixes tokens.
+    """
+    config, stock = model.config.get_text_config(), model.config._attn_implementation
+    context = getattr(config, "max_position_embeddings", None)
+    windowed = context is None or (getattr(config, "sliding_window", None) or context) < context
+    kinds = getattr(config, "layer_types", None) or ["other" if windowed else "full_attention"]
+    if set(kinds) != {"full_attention"} or varies_with_length(model) or not model.is_backend_compatible():
+        return False
+    positions, branch, layers = torch.tensor([0, 1, 2, 3, 4, 5, 2, 3]), [0, 1, 6, 7], []
+    tokens, visible = torch.arange(8) * (config.vocab_size // 9), torch.ones(8, 8).tril().bool()
+    visible[6:, 2:6] = False
+
+    def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        layers.append(layer)
+        return scaled_dot_product_attention(query, key, value, visible, scale=scale, enable_gqa=True)
+
+    alone = model(input_ids=tokens[None, branch], use_cache=False).logits[0]
+    model.set_attn_implementation("mhrl")
+    try:
+        row = model(input_ids=tokens[None], position_ids=positions[None], use_cache=False, attend=attend)
+        error = (row.logits[0, branch] - alone).norm() / alone.norm()
+        if error < 2e-4 and layers == list(range(config.num_hidden_layers)):
+            return True
+    except _NotPlainAttention:
+        pass
+    model.set_attn_implementation(stock)
+    return False
+
+
+def varies_with_length(model: PreTrainedModel) -> bool:
+    """Whether later tokens change how earlier ones come out, as when LongRoPE switches its scale."""
+    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    return rope.get("rope_type") == "longrope"
 
 
 def log_probabilities(logits_tv: Tensor, temperature: float | Tensor) -> Tensor:
@@ -106,32 +128,20 @@ def release_memory() -> None:
     ctypes.CDLL(None).malloc_trim(0)
 
 
+class _NotPlainAttention(Exception):
+    pass
+
+
 def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, attend: Attend, **options: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
-    if any(options.get(name) is not None for name in ("softcap", "s_aux", "position_bias")):
-        raise InputError(f"{type(module).__name__} alters its attention scores, but {_ONLY_FULL_ATTENTION}.")
-    scale = options.get("scaling") or query.shape[-1] ** -0.5
-    # Under autocast the rotary embedding leaves queries and keys in fp32.
-    output_htd = attend(module.layer_idx, query[0].to(value.dtype), key[0].to(value.dtype), value[0], scale)
+    size, extras = query.shape[-1], [options.get(name) for name in ("softcap", "s_aux", "position_bias")]
+    fusable = size == value.shape[-1] and size % 8 == 0 and size <= 256
+    if "attend" not in options or not fusable or any(each is not None for each in (attention_mask, *extras)):
+        raise _NotPlainAttention
+    scale, layer = options.get("scaling") or size**-0.5, getattr(module, "layer_idx", None)
+    output_htd = options["attend"](layer, query[0].to(value.dtype), key[0].to(value.dtype), value[0], scale)
     return output_htd.transpose(0, 1)[None], None
-
-
-@torch.no_grad()
-def _check_layout(model: PreTrainedModel, folder: Path) -> None:
-    """Refuse a model that would get round `attend`, or that rescales what its LM head gives."""
-    layers = []
-
-    def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        layers.append(layer)
-        return causal_attention(query, key, value, scale)
-
-    tokens = torch.arange(4, device=model.device)[None]
-    output = model(input_ids=tokens, use_cache=False, output_hidden_states=True, attend=attend)
-    if layers != list(range(model.config.num_hidden_layers)):
-        raise InputError(f"The model in {folder} has layers of another kind, but {_ONLY_FULL_ATTENTION}.")
-    if not torch.allclose(model.get_output_embeddings()(output.hidden_states[-1]), output.logits, atol=1e-4):
-        raise InputError(f"The model in {folder} rescales its logits, which mhrl's trainer does not do.")
 
 
 AttentionInterface.register("mhrl", _attention)

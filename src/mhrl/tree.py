@@ -25,11 +25,13 @@ class Segment(NamedTuple):
     tokens: Ids
 
 
-class Segments(Protocol):
-    """Where a tree's segments are kept: in memory, or in the ledger."""
+class Readable(Protocol):
+    """Where a tree's segments are kept: in memory, in the ledger or in a manifest."""
 
     def get(self, segment: int) -> Segment: ...
 
+
+class Segments(Readable, Protocol):
     def child(self, parent: int, start: int, first_token: int) -> int | None: ...
 
     def add(self, segment: Segment) -> int: ...
@@ -84,15 +86,15 @@ def insert(tree: Segments, tokens: Ids, after: tuple[Ids, int] | None = None) ->
     return segment
 
 
-def path(tree: Segments, segment: int, length: int) -> list[tuple[int, int]]:
-    """The segments that spell a sequence, root first, each with how many of its tokens are used."""
+def path(tree: Readable, segment: int, length: int) -> list[tuple[int, Ids]]:
+    """The segments that spell a sequence, root first, each with those of its tokens that are used."""
     steps = []
     while segment != ROOT:
-        parent, start, _ = tree.get(segment)
-        steps.append((segment, length - start))
+        parent, start, tokens = tree.get(segment)
+        steps.append((segment, tokens[: length - start]))
         segment, length = parent, start
     return steps[::-1]
 
 
-def read(tree: Segments, segment: int, length: int) -> Ids:
-    return np.concatenate([tree.get(step).tokens[:used] for step, used in path(tree, segment, length)])
+def read(tree: Readable, segment: int, length: int) -> Ids:
+    return np.concatenate([tokens for _, tokens in path(tree, segment, length)])

@@ -18,7 +18,8 @@ Precision = Literal["auto", "bf16", "fp32"]
 ToolFormat = Literal["hermes", "qwen3_coder"]
 """How a model writes a tool call, by vLLM's name for its parser: as JSON, or as tags."""
 _TOKENIZER = ["*token*.json", "tokenizer.model", "vocab.json", "merges.txt", "chat_template.*"]
-_PATTERNS = ["*.safetensors", "*.index.json", "config.json", "generation_config.json", *_TOKENIZER]
+_COMPANIONS = ["generation_config.json", *_TOKENIZER]
+_PATTERNS = ["*.safetensors", "*.index.json", "config.json", *_COMPANIONS]
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,9 @@ class Weights:
 
 def find_weights(name: str, base: Path, precision: Precision = "auto") -> Weights:
     """`name` is a folder, relative to `base`, or a model on the Hugging Face hub."""
-    if not all(importlib.util.find_spec(package) for package in ("torch", "transformers")):
+    if not all(
+        importlib.util.find_spec(package) for package in ("torch", "transformers", "peft", "tensorboard")
+    ):
         raise HostError("Running a model needs the train extra. In mhrl's folder: pip install '.[train]'")
     folder = base / os.path.expanduser(name)
     if not folder.is_dir():
@@ -45,8 +48,9 @@ def find_weights(name: str, base: Path, precision: Precision = "auto") -> Weight
     return Weights(key, folder, precision, name)
 
 
-def tokenizer_files(folder: Path) -> set[Path]:
-    return _matching(folder, _TOKENIZER)
+def companion_files(folder: Path) -> set[Path]:
+    """Those that training leaves as they are."""
+    return _matching(folder, _COMPANIONS)
 
 
 def chat_template(folder: Path) -> str:

@@ -53,7 +53,7 @@ def test_batched_logprobs_equal_those_of_the_stock_model_even_with_a_small_cache
     ]
     with EmbeddedEngine(find_weights(str(folder), folder, "fp32"), EngineSettings()).running() as engine:
         completions = complete(engine, requests)
-        assert engine.batcher.tokens_computed > 1.5 * stems.size  # So prefixes were evicted.
+        assert engine.sampler.tokens_computed > 1.5 * stems.size  # So prefixes were evicted.
     stock = stock_model(folder)
     for completion in completions:
         expected = stock_logprobs(stock, completion.tokens, 0.6).detach()
@@ -63,8 +63,8 @@ def test_batched_logprobs_equal_those_of_the_stock_model_even_with_a_small_cache
 def test_an_engine_that_has_stopped_holds_no_memory_even_while_it_is_referred_to(tiny):
     with EmbeddedEngine(tiny, EngineSettings()).running() as engine:
         complete(engine, [request([1])])
-        held = [weakref.ref(engine.batcher._model), weakref.ref(engine.batcher._cache)]
-        size, reserved = engine.batcher._cache.nbytes, torch.cuda.memory_reserved()
+        held = [weakref.ref(engine.sampler._model), weakref.ref(engine.sampler._cache)]
+        size, reserved = engine.sampler._cache.nbytes, torch.cuda.memory_reserved()
     assert all(reference() is None for reference in held)
     if torch.cuda.is_available():
         assert torch.cuda.memory_reserved() <= reserved - size
@@ -72,15 +72,15 @@ def test_an_engine_that_has_stopped_holds_no_memory_even_while_it_is_referred_to
 
 def test_a_shared_prefix_is_computed_once(engine):
     completions = complete(engine, [request([5] * 400, max_tokens=1, seed=seed) for seed in range(10)])
-    assert engine.batcher.tokens_computed <= len(completions[0].tokens.prompt) + 9 * BLOCK
-    before = engine.batcher.tokens_computed
+    assert engine.sampler.tokens_computed <= len(completions[0].tokens.prompt) + 9 * BLOCK
+    before = engine.sampler.tokens_computed
     complete(engine, [request([5] * 400 + [6] * 20, max_tokens=1)])
-    assert engine.batcher.tokens_computed - before <= 25 + BLOCK
+    assert engine.sampler.tokens_computed - before <= 25 + BLOCK
 
 
 def test_concurrent_calls_share_forward_passes(engine, monkeypatch):
-    steps, step = [], engine.batcher.step
-    monkeypatch.setattr(engine.batcher, "step", lambda: steps.append(1) or step())
+    steps, step = [], engine.sampler.step
+    monkeypatch.setattr(engine.sampler, "step", lambda: steps.append(1) or step())
     completions = complete(engine, [request([seed], max_tokens=40, seed=seed) for seed in range(20)])
     assert len(steps) < sum(len(completion.tokens.sampled) for completion in completions) / 2
 
@@ -129,7 +129,7 @@ def test_a_reply_is_clamped_to_the_context_and_a_longer_prompt_overflows(engine)
 
 
 def test_a_crash_reaches_every_waiting_call(engine, monkeypatch):
-    monkeypatch.setattr(engine.batcher, "step", lambda: 1 / 0)
+    monkeypatch.setattr(engine.sampler, "step", lambda: 1 / 0)
     for _ in range(2):
         with pytest.raises(HostError, match="division by zero"):
             complete(engine, [request([1]), request([2])])

@@ -5,51 +5,32 @@ the cache before it reads any, so a sequence can use a prefix that another compu
 """
 
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from itertools import groupby
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import PreTrainedModel
 
-from mhrl.engines.blocks import BLOCK, BlockPool, Lease
-from mhrl.models import causal_attention, log_probabilities
+from mhrl.engines.blocks import BLOCK, BlockPool
+from mhrl.engines.sequences import Sampler, Sequence, sample
 
 _STEP_TOKENS = 1024
 _CPU_CACHE_BYTES = 512 << 20
 
 
-@dataclass(eq=False)
-class Sequence:
-    tokens: list[int]
-    """The prompt, then what has been sampled."""
-    max_length: int
-    temperature: float
-    random: np.random.Generator
-    abandoned: Callable[[], bool] = lambda: False
-    stops: Callable[[list[int]], bool] = lambda sampled: False
-    """Whether the sampled tokens end in a stop string."""
-    logprobs: list[float] = field(default_factory=list)
-    lease: Lease = field(default_factory=Lease)
-    computed: int = 0
-    """How many of the tokens have their keys and values in the cache."""
-
-
-class Batcher:
+class Batcher(Sampler):
     def __init__(self, model: PreTrainedModel, stop_ids: frozenset[int]) -> None:
-        self._model, self.stop_ids = model, stop_ids
+        super().__init__(model, stop_ids)
         self._cache = _allocate_cache(model)
         self._pool = BlockPool(self._cache.shape[3])
-        self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.tokens_computed = 0
 
     @torch.inference_mode()
     def step(self) -> list[Sequence]:
-        """Advance the sequences, and return those that have ended."""
         self.waiting = deque(sequence for sequence in self.waiting if not sequence.abandoned())
         for sequence in [sequence for sequence in self.running if sequence.abandoned()]:
             self._retire(sequence)
@@ -71,19 +52,15 @@ class Batcher:
         self.tokens_computed += len(tokens)
         sampling = [work[index][0] for index in ready]
         if sampling:
-            _sample(sampling, logits_sv)
+            sample(sampling, logits_sv)
         ended = [s for s in sampling if self.has_stopped(s) or len(s.tokens) == s.max_length]
         for sequence in ended:
             self._retire(sequence)
         return ended
 
     def close(self) -> None:
-        """Let go of the model and the cache, whoever still holds the batcher."""
-        del self._model, self._cache
-
-    def has_stopped(self, sequence: Sequence) -> bool:
-        tokens = sequence.tokens
-        return tokens[-1] in self.stop_ids or sequence.stops(tokens[-len(sequence.logprobs) :])
+        super().close()
+        del self._cache
 
     def _schedule(self) -> list[tuple[Sequence, int, int]]:
         """Each sequence's span of tokens for this step, in order of arrival."""
@@ -157,14 +134,14 @@ class _CachedAttention:
             row += count
         for blocks, count, end in self._prefills:
             key_hld, value_hld = cache.index_select(2, blocks).flatten(2, 3)[:, :, :end]
-            outputs.append(causal_attention(query_htd[:, row : row + count], key_hld, value_hld, scale))
+            outputs.append(_causal_attention(query_htd[:, row : row + count], key_hld, value_hld, scale))
             row += count
         return torch.cat(outputs, dim=1)
 
 
 def _allocate_cache(model: PreTrainedModel) -> Tensor:
     """Layers × (keys, values) × heads × blocks × BLOCK × head size. It always holds one whole context."""
-    config = model.config
+    config = model.config.get_text_config()
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     budget = _cache_bytes(model.device)
@@ -178,19 +155,18 @@ def _cache_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else _CPU_CACHE_BYTES
 
 
-def _sample(sequences: list[Sequence], logits_sv: Tensor) -> None:
-    """Each sequence draws from its own generator, so its sample does not depend on its neighbours."""
-    temperatures = logits_sv.new_tensor([[s.temperature] for s in sequences], dtype=torch.float32)
-    logprobs_sv = log_probabilities(logits_sv, temperatures.where(temperatures > 0, 1.0))
-    cumulative_sv = logprobs_sv.exp().cumsum(-1, dtype=torch.float64)
-    totals = cumulative_sv[:, -1:]
-    if not totals.isfinite().all():
-        raise FloatingPointError("the logits are not finite")
-    draws = totals.new_tensor([[1.0 - s.random.random()] for s in sequences]) * totals
-    chosen = torch.searchsorted(cumulative_sv, draws)
-    if not temperatures.all():
-        chosen = chosen.where(temperatures > 0, logprobs_sv.argmax(-1, keepdim=True))
-    logprobs = logprobs_sv.gather(1, chosen)[:, 0].tolist()
-    for sequence, token, logprob in zip(sequences, chosen[:, 0].tolist(), logprobs, strict=True):
-        sequence.tokens.append(token)
-        sequence.logprobs.append(logprob)
+def _causal_attention(query_htd: Tensor, key_hld: Tensor, value_hld: Tensor, scale: float) -> Tensor:
+    """Attention for queries that are the last t of the l keys' tokens."""
+    queries, keys = query_htd.shape[1], key_hld.shape[1]
+    if query_htd.is_cuda:  # CUDA's kernel for fp32 cannot share a key head between query heads.
+        repeats = len(query_htd) // len(key_hld)
+        key_hld, value_hld = key_hld.repeat_interleave(repeats, 0), value_hld.repeat_interleave(repeats, 0)
+    return scaled_dot_product_attention(
+        query_htd[None],
+        key_hld[None],
+        value_hld[None],
+        attn_mask=None if queries == keys else causal_lower_right(queries, keys),
+        is_causal=queries == keys,
+        scale=scale,
+        enable_gqa=len(query_htd) != len(key_hld),
+    )[0]

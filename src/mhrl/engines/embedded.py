@@ -9,14 +9,17 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import contextmanager, suppress
 
 import numpy as np
+import torch
 
-from mhrl.engines.batcher import Batcher, Sequence
+from mhrl.engines.batcher import Batcher
 from mhrl.engines.engine import BadRequest, Completion, Request
+from mhrl.engines.sequences import Sequence
+from mhrl.engines.serial import SerialSampler
 from mhrl.engines.settings import EngineSettings
 from mhrl.engines.template import Template
 from mhrl.episode import Tokens
 from mhrl.errors import HostError
-from mhrl.models import compute_dtype, load_model, release_memory
+from mhrl.models import adopt_attend, compute_dtype, load_model, release_memory, round_weights
 from mhrl.weights import Weights
 
 
@@ -24,8 +27,11 @@ class EmbeddedEngine:
     def __init__(self, weights: Weights, settings: EngineSettings) -> None:
         self._template = Template(weights.folder, settings)
         self.context_tokens = self._template.context_tokens
-        model = load_model(weights.folder, compute_dtype(weights.precision))
-        self.batcher = Batcher(model, self._template.stop_ids)
+        model = load_model(weights.folder)
+        kind = Batcher if adopt_attend(model) else SerialSampler
+        round_weights(model.parameters(), compute_dtype(weights.precision))
+        torch.nn.Module.to(model, "cuda" if torch.cuda.is_available() else "cpu")
+        self.sampler = kind(model, self._template.stop_ids)
         self._arrivals: queue.SimpleQueue[tuple[Sequence, Future[None]] | None] = queue.SimpleQueue()
         self._failure: HostError | None = None
 
@@ -50,7 +56,7 @@ class EmbeddedEngine:
         stopped = "tool_calls" if "tool_calls" in message else "stop"
         tokens = Tokens(prompt, np.array(sampled, np.int32), np.array(sequence.logprobs, np.float32))
         return Completion(
-            message, stopped if self.batcher.has_stopped(sequence) else "length", tokens, tokens.usage
+            message, stopped if self.sampler.has_stopped(sequence) else "length", tokens, tokens.usage
         )
 
     @contextmanager
@@ -63,7 +69,7 @@ class EmbeddedEngine:
         finally:
             self._arrivals.put(None)
             thread.join()
-            self.batcher.close()
+            self.sampler.close()
             release_memory()
 
     def _serve(self) -> None:
@@ -73,7 +79,7 @@ class EmbeddedEngine:
                 if (arrival := self._arrivals.get()) is None:
                     return
                 live[arrival[0]] = arrival[1]
-                self.batcher.waiting.append(arrival[0])
+                self.sampler.waiting.append(arrival[0])
             for sequence in self._step() or (live if self._failure else ()):
                 with suppress(KeyError, InvalidStateError):  # Its episode is over.
                     live[sequence].set_result(None)
@@ -82,7 +88,7 @@ class EmbeddedEngine:
     def _step(self) -> list[Sequence]:
         """After a failed step the cache cannot be trusted, so every later call fails with its cause."""
         try:
-            return [] if self._failure else self.batcher.step()
+            return [] if self._failure else self.sampler.step()
         except Exception as error:  # noqa: BLE001 - It is raised again in each waiting call.
             self._failure = HostError(f"The embedded engine failed: {error}")
             self._failure.__cause__ = error

@@ -35,9 +35,12 @@ class EngineSettings(Settings):
     def context_of(self, folder: Path) -> int:
         try:
             config = json.loads((folder / "config.json").read_bytes())
-            own = int(config.get("text_config", config)["max_position_embeddings"])
-        except (ValueError, LookupError, TypeError) as error:
-            raise InputError(f"The config.json in {folder} does not give a context size: {error}") from error
+            text = config.get("text_config", config)
+            own = int(text.get("max_position_embeddings", text.get("n_positions", self.context_tokens)))
+        except (ValueError, AttributeError, TypeError) as error:
+            raise InputError(
+                f"The config.json in {folder} does not give a context size. Set engine.context_tokens."
+            ) from error
         if (self.context_tokens or 0) > own:
             raise InputError(f"engine.context_tokens is {self.context_tokens}, but the model has only {own}.")
         return self.context_tokens or own

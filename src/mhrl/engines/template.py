@@ -22,7 +22,7 @@ from mhrl.weights import tool_format
 
 class Template:
     def __init__(self, folder: Path, settings: EngineSettings) -> None:
-        config = load_config(folder)
+        config = load_config(folder).get_text_config()
         self.context_tokens = settings.context_of(folder)
         self._options: dict[str, Any] = settings.template_options
         self.tool_format = tool_format(folder)

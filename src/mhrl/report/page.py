@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 
 from mhrl.files import write_atomically
-from mhrl.report import prose, tables
+from mhrl.report import curves, prose, tables
 from mhrl.report.text import Json, printable, reading
 
 
@@ -46,6 +46,7 @@ def _render(document: Json) -> str:
         ],
         reach=reach,
         run_tables=[*tables.usage_tables(document), *tables.run_tables(run)],
+        panels=list(curves.panels(run)),
         omissions=tables.omission_tables(run),
     )
 

@@ -166,6 +166,8 @@ def _provenance(run: Json) -> Iterator[list[str]]:
         yield ["Tokens", f"{manifest['tokens']:,}, of which {manifest['distinct_tokens']:,} are distinct"]
         rates = ", ".join(f"{name} {number(rate, 1)}%" for name, rate in manifest["solve_pct"].items())
         yield ["Solved in collection", rates]
+    if any(checkpoint.get("layout") == "rows" for checkpoint in run.get("training", [])):
+        yield ["Replay", "in rows, which is slower: tree attention would be wrong for this model"]
     for arm, difference in run.get("arm_differences", {}).items():
         yield [f"{arm} also differs", difference]
 
@@ -174,6 +176,8 @@ def _training_row(checkpoint: Json) -> list[str]:
     details = [checkpoint["rule"] or "SFT"] if checkpoint["rule"] != checkpoint["arm"] else []
     if checkpoint["seed"] is not None:
         details.append(f"seed {checkpoint['seed']}")
+    if checkpoint.get("round"):
+        details.append(f"round {checkpoint['round']}")
     audit = checkpoint["audit"] or {}
     return [
         checkpoint["arm"] + (f" ({', '.join(details)})" if details else ""),

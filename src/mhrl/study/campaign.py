@@ -11,8 +11,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypedDict
 
-import polars as pl
-
 from mhrl.engines.budget import Budget
 from mhrl.errors import InputError, IntegrityError
 from mhrl.harnesses.harness import Harness
@@ -180,9 +178,6 @@ class Campaign:
 
     def count(self, stage: str, unit: str, total: int, to_do: int) -> None:
         self.work[stage] = Work(stage=stage, unit=unit, total=total, to_do=to_do)
-
-    def outcomes(self, stage: str) -> pl.DataFrame:
-        return self.runner.ledger.outcomes().filter(stage=stage)
 
     def carry_out(self, command: str, walk: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """Walk dry, then for real, and write the report. `walk` returns what the report says of the run."""

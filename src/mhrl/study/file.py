@@ -61,6 +61,8 @@ class Arm(Settings):
     """A built-in credit rule, or `file.py:function`."""
     harnesses: _Harnesses | None = None
     """Replay only these source harnesses."""
+    rounds: int = Field(1, ge=1, le=1000)
+    """They split the arm's steps equally. Each after the first collects anew with the current weights."""
 
 
 class Evaluate(Settings):

@@ -13,6 +13,7 @@ from mhrl.oracle.oracle import OracleSettings
 from mhrl.sandbox.host import Host
 from mhrl.sandbox.limits import Limits
 from mhrl.settings import Settings, explain
+from mhrl.training.settings import Placement
 from mhrl.weights import Precision
 
 
@@ -25,12 +26,11 @@ def _named(name: str) -> str:
 _Name = Annotated[str, AfterValidator(_named)]
 
 
-class Machine(Serving, Host):
+class Machine(Serving, Host, Placement):
     """How the work is done. None of this enters a key, so it can change between runs of one study."""
 
     concurrency: int | None = Field(None, ge=1, le=1024)
     """Episodes at once. The default follows the cores and the free memory."""
-    micro_batch_tokens: int = Field(2048, ge=1)
 
 
 class Setup(Settings):

@@ -1,17 +1,20 @@
-"""Lays calls out as trees, so that each distinct token runs through the model once.
+"""Lays calls out as a tree, so that each distinct token runs through the model once.
 
 Take three calls, with the sampled tokens after the bar: [1 2 | 3 4 5], [1 2 | 3 6 7] and [1 2 3 4 5 8 | 9].
 A call's last token predicts nothing, so it is not laid out. The pack is
 
-    tokens     1 2 3 | 6 | 4 5 8        three pieces, cut wherever a branch starts
-    positions  0 1 2 | 3 | 3 4 5
+    tokens     1 2 3 4 5 8 | 6        two branches, the longest call first
+    positions  0 1 2 3 4 5 | 3
 
-and the branch [4 5 8] attends to the first piece and to itself.
+Each branch attends to itself causally, and one block lets [6] see all of [1 2 3]. Whatever grows from one
+point of a branch lies together, so one block serves all of it, and no block needs a mask.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,14 +25,19 @@ Record = tuple[tree.Ids, int]
 """A call's prompt and reply as one sequence, and the length of its prompt."""
 
 
+class Block(NamedTuple):
+    """Each of the queries sees all of the keys."""
+
+    queries: slice
+    keys: slice
+
+
 @dataclass(frozen=True)
 class Pack:
     tokens: tree.Ids
     positions: NDArray[np.int64]
-    piece_sizes: list[int]
-    branch_sizes: list[int]
-    visible: list[list[int]]
-    """For each branch, the pieces that it attends to, in order: its ancestors, then its own."""
+    branches: list[slice]
+    blocks: list[Block]
     calls: list[int]
     counts: list[int]
     """How many tokens each of `calls` sampled."""
@@ -38,57 +46,45 @@ class Pack:
     targets: tree.Ids
 
 
-def pack(records: Mapping[int, Record], budget: int) -> list[Pack]:
-    """Packs of at most `budget` tokens. A longer call gets a pack of its own: nothing is ever cut."""
-    # In this order neighbours share the most, and a call comes after those that extend it.
-    order = sorted(records, key=lambda call: records[call][0][:-1].tobytes(), reverse=True)
-    inputs = [records[call][0][:-1] for call in order]
-    groups = [order[start:end] for start, end in pairwise(_cheapest_cuts(inputs, budget))]
-    return [_lay_out(group, [records[call] for call in group]) for group in groups]
-
-
-def _cheapest_cuts(inputs: list[tree.Ids], budget: int) -> list[int]:
-    """Where each pack starts, and the last ends. A cut repeats the prefix that its two sides share."""
-    count = len(inputs)
-    shared = [0, *(tree.shared_length(*neighbours) for neighbours in pairwise(inputs))][:count]
-    distinct = np.cumsum([0, *(len(tokens) - known for tokens, known in zip(inputs, shared, strict=True))])
-    cost, ends = np.zeros(count + 1, np.int64), [0] * count
-    for start in reversed(range(count)):
-        room = max(budget, len(inputs[start])) - shared[start]
-        last = int(np.searchsorted(distinct - distinct[start], room, "right")) - 1
-        ends[start] = last - int(cost[last:start:-1].argmin())
-        cost[start] = 1 + shared[start] + cost[ends[start]]  # The 1 prefers fewer packs.
-    cuts = [0]
-    while cuts[-1] < count:
-        cuts.append(ends[cuts[-1]])
-    return cuts
-
-
-def _lay_out(calls: list[int], records: list[Record]) -> Pack:
-    prefixes = tree.PrefixTree()
-    ends = [(tree.insert(prefixes, tokens[:-1]), len(tokens) - 1) for tokens, _ in records]
-    branches = prefixes.segments
-    sizes = [len(branch.tokens) for branch in branches]
-    starts = np.cumsum([0, *sizes]).tolist()
-
-    def spans(branch: int, length: int) -> list[tuple[int, int]]:
-        return [(starts[step], starts[step] + used) for step, used in tree.path(prefixes, branch, length)]
-
-    seen = [spans(index, branch.start + len(branch.tokens)) for index, branch in enumerate(branches)]
-    cuts = sorted({edge for path in seen for span in path for edge in span})
-    piece_at = {cut: piece for piece, cut in enumerate(cuts)}
-    rows = [
-        np.concatenate([np.arange(*span) for span in spans(*end)])[prompt_length - 1 :]
-        for end, (_, prompt_length) in zip(ends, records, strict=True)
-    ]
+def lay_out(records: Mapping[int, Record]) -> Pack:
+    # Longest first, so that an episode's history is one branch, and few blocks cover each token.
+    calls, prefixes = sorted(records, key=lambda call: -len(records[call][0])), tree.PrefixTree()
+    ends = [tree.insert(prefixes, records[call][0][:-1]) for call in calls]
+    places, blocks = _place(prefixes.segments)
+    tokens, positions = np.empty(prefixes.size, np.int32), np.empty(prefixes.size, np.int64)
+    for segment, place in zip(prefixes.segments, places, strict=True):
+        tokens[place], positions[place] = segment.tokens, segment.start + np.arange(len(segment.tokens))
+    rows, targets = [], []
+    for call, end in zip(calls, ends, strict=True):
+        whole, prompt_length = records[call]
+        targets.append(whole[prompt_length:])
+        for index, used in tree.path(prefixes, end, len(whole) - 1):
+            unscored = max(0, prompt_length - 1 - prefixes.get(index).start)
+            rows.append(places[index].start + np.arange(unscored, len(used)))
+    counts = [len(sampled) for sampled in targets]
     return Pack(
-        tokens=np.concatenate([branch.tokens for branch in branches]),
-        positions=np.concatenate([branch.start + np.arange(len(branch.tokens)) for branch in branches]),
-        piece_sizes=np.diff(cuts).tolist(),
-        branch_sizes=sizes,
-        visible=[[piece for a, b in path for piece in range(piece_at[a], piece_at[b])] for path in seen],
-        calls=calls,
-        counts=[len(predictors) for predictors in rows],
-        rows=np.concatenate(rows),
-        targets=np.concatenate([tokens[prompt_length:] for tokens, prompt_length in records]),
+        tokens, positions, places, blocks, calls, counts, np.concatenate(rows), np.concatenate(targets)
     )
+
+
+def _place(segments: list[tree.Segment]) -> tuple[list[slice], list[Block]]:
+    """Each segment is followed by its descendants, in the order of the points that they grow from."""
+    children, sizes = defaultdict(list), [len(segment.tokens) for segment in segments]
+    for index, segment in reversed(list(enumerate(segments))):  # A child comes after its parent.
+        children[segment.parent].append(index)
+        if segment.parent != tree.ROOT:
+            sizes[segment.parent] += sizes[index]
+    places, blocks = {tree.ROOT: slice(0, 0)}, []
+    for parent in range(tree.ROOT, len(segments)):
+        first, cursor = places[parent].start, places[parent].stop
+        forks = sorted((segments[child].start, child) for child in children[parent])
+        for point, siblings in groupby(forks, key=lambda fork: fork[0]):
+            begin = cursor
+            for _, child in siblings:
+                places[child] = slice(cursor, cursor + len(segments[child].tokens))
+                cursor += sizes[child]
+            if parent != tree.ROOT:
+                blocks.append(
+                    Block(slice(begin, cursor), slice(first, first + point - segments[parent].start))
+                )
+    return [places[index] for index in range(len(segments))], blocks

@@ -1,59 +1,102 @@
 """The log-probabilities of a pack's sampled tokens. They equal those of running each call alone.
 
-Letters in names: t tokens of the pack, r rows that predict a sampled token, n sampled tokens, h heads,
-d head size, e hidden size.
+Letters in names: t tokens of the pack, r rows that predict a sampled token, n sampled tokens, e hidden size.
 """
 
 from functools import partial
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 
-from mhrl.models import causal_attention, log_probabilities
-from mhrl.training.packing import Pack
+from mhrl.errors import InputError
+from mhrl.models import adopt_attend, log_probabilities
+from mhrl.training.attention import TreeAttention
+from mhrl.training.packing import Pack, lay_out
 
-_LOGITS_PER_CHUNK = 1 << 25
+LOGITS_PER_CHUNK = {"cpu": 1 << 25, "cuda": 1 << 28}
 
 
-def sampled_logprobs(model: PreTrainedModel, pack: Pack, temperature: float, dtype: torch.dtype) -> Tensor:
-    """The LM head runs only where a token was sampled, and a chunk of rows at a time."""
-    on_device = partial(torch.as_tensor, dtype=torch.long, device=model.device)
-    head = model.get_output_embeddings()
-    rows_r, row_of_n = np.unique(pack.rows, return_inverse=True)
+class Scorer(torch.nn.Module):
+    """Wraps a model fresh from `load_model`. Unless it takes `trees`, a pack must be a single branch."""
 
-    def score(hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
-        return log_probabilities(head(hidden), temperature)[rows, targets]
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__()
+        self.model, self.trees = model, adopt_attend(model)
+        self.layers = [
+            each for each in self._decoder.modules() if isinstance(each, GradientCheckpointingLayer)
+        ]
+        self._check()
 
-    with torch.autocast(model.device.type, dtype, enabled=dtype != torch.float32):
-        hidden_te = model.base_model(
-            input_ids=on_device(pack.tokens)[None],
-            position_ids=on_device(pack.positions)[None],
-            use_cache=False,
-            attend=partial(_tree_attention, pack),
-        ).last_hidden_state[0]
-        size = max(1, _LOGITS_PER_CHUNK // model.config.vocab_size)
-        chunks = hidden_te[on_device(rows_r)].split(size)
+    def forward(self, pack: Pack, temperature: float, recomputed: int = 0, remember: bool = True) -> Tensor:
+        """The first `recomputed` layers keep only their input, and with `remember` their attention too."""
+        for index, layer in enumerate(self.layers):
+            plain = partial(type(layer).forward, layer)
+            vars(layer)["forward"] = (
+                partial(checkpoint, plain, use_reentrant=False) if index < recomputed else plain
+            )
+        inputs: dict[str, Any] = {"input_ids": self._indices(pack.tokens)[None], "use_cache": False}
+        if self.trees:
+            inputs |= {
+                "position_ids": self._indices(pack.positions)[None],
+                "attend": TreeAttention(pack, remember),
+            }
+        return self._score(self._decoder(**inputs), pack, temperature)
+
+    def _score(self, outputs: Any, pack: Pack, temperature: float) -> Tensor:
+        """The LM head runs only where a token was sampled, and a chunk of rows at a time."""
+        kind, hidden_te = type(outputs), outputs.last_hidden_state[0]
+
+        def score(hidden_re: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
+            logits = self._head(kind(last_hidden_state=hidden_re[None]))
+            return log_probabilities(logits, temperature)[rows, targets]
+
+        rows_r, row_of_n = np.unique(pack.rows, return_inverse=True)
+        size = max(
+            1, LOGITS_PER_CHUNK[hidden_te.device.type] // self.model.config.get_text_config().vocab_size
+        )
+        order_n = np.argsort(row_of_n, kind="stable")
+        counts = np.bincount(row_of_n // size).tolist()
+        chunks = hidden_te[self._indices(rows_r)].split(size)
+        rows, targets = (
+            self._indices(each[order_n]).split(counts) for each in (row_of_n % size, pack.targets)
+        )
         # Recomputing a chunk's logits in the backward pass keeps only one chunk of them in memory.
         run = partial(checkpoint, score, use_reentrant=False) if len(chunks) > 1 else score
-        order_n = np.argsort(row_of_n, kind="stable")
-        members = np.split(order_n, np.searchsorted(row_of_n[order_n], np.arange(size, len(rows_r), size)))
-        scores = [
-            run(chunk, on_device(row_of_n[mine] % size), on_device(pack.targets[mine]))
-            for chunk, mine in zip(chunks, members, strict=True)
+        return torch.cat(list(map(run, chunks, rows, targets, strict=True)))[
+            self._indices(np.argsort(order_n))
         ]
-    return torch.cat(scores)[on_device(np.argsort(order_n))]
 
+    def _head(self, outputs: Any) -> Tensor:
+        """The model's own code after its decoder, since some scale or cap their logits there."""
+        vars(self._decoder)["forward"] = lambda *arguments, **options: outputs
+        try:
+            unread = outputs.last_hidden_state.new_zeros((1, 1), dtype=torch.long)
+            logits: Tensor = self.model(input_ids=unread, use_cache=False).logits[0]
+        finally:
+            del vars(self._decoder)["forward"]
+        return logits
 
-def _tree_attention(
-    pack: Pack, layer: int, query_htd: Tensor, key_htd: Tensor, value_htd: Tensor, scale: float
-) -> Tensor:
-    # One split, not a slice per branch: each slice's gradient would be as large as the whole pack.
-    pieces = torch.stack([key_htd, value_htd]).split(pack.piece_sizes, dim=2)
-    outputs = []
-    for queries, visible in zip(query_htd.split(pack.branch_sizes, dim=1), pack.visible, strict=True):
-        keys, values = torch.cat([pieces[piece] for piece in visible], dim=2)
-        outputs.append(causal_attention(queries, keys, values, scale))
-    return torch.cat(outputs, dim=1)
+    @property
+    def _decoder(self) -> torch.nn.Module:
+        return cast(torch.nn.Module, cast(PreTrainedModel, self.model.base_model).get_decoder())
+
+    def _indices(self, values: np.ndarray) -> Tensor:
+        return torch.tensor(values, dtype=torch.long).to(self.model.device, non_blocking=True)
+
+    @torch.no_grad()
+    def _check(self) -> None:
+        tokens = np.arange(5, dtype=np.int32)
+        pack = lay_out({0: (tokens, 2)})
+        attend = {"attend": TreeAttention(pack, False)} if self.trees else {}
+        logits = self.model(input_ids=self._indices(pack.tokens)[None], use_cache=False, **attend).logits[0]
+        expected, got = log_probabilities(logits, 1.0)[pack.rows, pack.targets], self(pack, 1.0)
+        if not torch.allclose(got, expected, atol=1e-3, rtol=1e-4):
+            raise InputError(
+                f"A {self.model.config.model_type} cannot be trained: its logits are not finite, or are "
+                "not a function of its decoder's last hidden state."
+            )

@@ -1,155 +1,151 @@
-"""Success-only SFT and the RL replay. They are one loop with two losses."""
+"""Success-only SFT and the RL replay. They are one loop with two losses, and every rank runs it."""
 
-import io
 import json
-import shutil
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from transformers import PreTrainedModel
 
-from mhrl.errors import IntegrityError
-from mhrl.files import staged_folder, write_atomically
-from mhrl.models import compute_dtype, load_model
+from mhrl.errors import HostError, IntegrityError
 from mhrl.progress import Progress
 from mhrl.store.manifest import Manifest
-from mhrl.training.loss import check_first_ratios, replay_loss
-from mhrl.training.packing import Pack, Record, pack
-from mhrl.training.replay import sampled_logprobs
-from mhrl.training.settings import RECORD_FILE, OptimizerSettings, ReplaySettings
-from mhrl.training.steps import token_weights
-from mhrl.weights import Weights, tokenizer_files
+from mhrl.training.checkpoints import export, load_point, save_point
+from mhrl.training.diagnostics import SUMS, Figures, open_board, pack_sums, step_figures, write_steps
+from mhrl.training.group import Group
+from mhrl.training.job import RECORD_FILE, STEPS_FILE, Job, checkpoint_folder, resume_folder
+from mhrl.training.learner import Learner
+from mhrl.training.loss import Terms, check_first_ratios, replay_loss
+from mhrl.training.packing import Pack
+from mhrl.training.reference import differences, reference_logprobs, score
+from mhrl.training.settings import ReplaySettings
+from mhrl.training.steps import Step, token_weights
 
-TokenLoss = Callable[[Tensor, NDArray[np.int64]], Tensor]
-"""From the log-probabilities of sampled tokens, and their indices in the manifest, to the loss of each."""
+Objective = Callable[[Pack, Tensor], Terms]
+"""From a pack and the log-probabilities of its sampled tokens to the loss of each."""
 
 
-@dataclass(frozen=True)
-class Trainer:
-    start: Weights
-    manifest: Manifest
-    micro_batch_tokens: int
-    """Changes time and memory, and not the gradient."""
-    progress: Progress
-    lay_out: Callable[[Mapping[int, Record], int], list[Pack]] = pack
-    """The benchmark puts its baselines here."""
+def train(job: Job, group: Group, out: Path, progress: Progress) -> None:
+    """The leader writes the checkpoint's files into `out`."""
+    try:
+        _train(job, group, out, progress)
+    except torch.OutOfMemoryError as error:
+        raise HostError(
+            f"{job.label}: the GPU is out of memory. Use more GPUs, set lora_rank, or lower "
+            f"machine.micro_batch_tokens or engine.context_tokens. {error}"
+        ) from error
 
-    def imitate(self, steps: list[list[int]], settings: OptimizerSettings, out: Path, label: str) -> None:
-        model = load_model(self.start.folder, torch.float32)
-        record = self._optimize(model, steps, settings, lambda logprobs, _: -logprobs, 1.0, label)
-        self._save(model, record, out)
 
-    def replay(
-        self,
-        steps: list[list[int]],
-        settings: ReplaySettings,
-        advantages: NDArray[np.float64],
-        references: Path,
-        out: Path,
-        label: str,
-    ) -> None:
-        """`advantages` has one value per episode of the manifest."""
-        manifest = self.manifest
-        if np.isnan(manifest.logprobs).any():
-            raise IntegrityError("The manifest holds forced tokens, which only SFT may train on.")
-        model = load_model(self.start.folder, torch.float32)
-        reference = self._reference(model, references / f"{manifest.key}-{self.start.key}.npy")
-        share = check_first_ratios(reference, manifest.logprobs, own=manifest.collector == self.start.key)
-        per_token = np.repeat(advantages[manifest.calls["row"].to_numpy()], np.diff(manifest.offsets))
-
-        def loss(logprobs: Tensor, where: NDArray[np.int64]) -> Tensor:
-            recorded, anchor, credit = (
-                logprobs.new_tensor(values[where]) for values in (manifest.logprobs, reference, per_token)
-            )
-            return replay_loss(logprobs, recorded, anchor, credit, settings)
-
-        record = self._optimize(model, steps, settings, loss, manifest.temperature, label)
-        self._save(model, {**record, "ess": share}, out)
-
-    def accumulate_gradient(
-        self, model: PreTrainedModel, step: list[int], token_loss: TokenLoss, temperature: float
-    ) -> float:
-        """Add one step's gradient to the model's, and return its loss."""
-        weights, total = token_weights(self.manifest, step), 0.0
-        for batch, where in self._packs(step):
-            logprobs = sampled_logprobs(model, batch, temperature, compute_dtype(self.start.precision))
-            weight = logprobs.new_tensor(np.repeat([weights[call] for call in batch.calls], batch.counts))
-            loss = (token_loss(logprobs, where) * weight).sum()
-            loss.backward()
-            total += loss.item()
-        return total
-
-    def _optimize(
-        self,
-        model: PreTrainedModel,
-        steps: list[list[int]],
-        settings: OptimizerSettings,
-        token_loss: TokenLoss,
-        temperature: float,
-        label: str,
-    ) -> dict[str, Any]:
-        """The model stays in evaluation mode: dropout would make it a policy that never sampled."""
-        parameters = list(model.parameters())
-        served = [parameter.detach().to("cpu", torch.bfloat16) for parameter in parameters]
-        optimizer = torch.optim.AdamW(
-            parameters, settings.learning_rate, weight_decay=settings.weight_decay, fused=True
-        )
-        losses: list[float | None] = []
-        self.progress(label, 0, len(steps))
-        for step in steps:
-            loss = self.accumulate_gradient(model, step, token_loss, temperature)
-            finite = torch.nn.utils.clip_grad_norm_(parameters, settings.max_gradient_norm).isfinite()
-            if finite:
-                optimizer.step()
-            optimizer.zero_grad()
-            losses.append(loss if finite else None)
-            self.progress(label, len(losses), len(steps))
-        if (skipped := losses.count(None)) > len(steps) // 10:
-            raise IntegrityError(f"{label}: {skipped} of {len(steps)} gradients were not finite.")
-        pairs = zip(parameters, served, strict=True)
-        changed = sum(int((now.to("cpu", torch.bfloat16) != before).sum()) for now, before in pairs)
-        share = changed / sum(before.numel() for before in served)
-        return {
-            "steps": len(steps) - skipped,
-            "losses": losses,
-            "changed_in_bf16_pct": 100 * share,
-            "ess": None,
+def _train(job: Job, group: Group, out: Path, progress: Progress) -> None:
+    manifest, points = job.manifest, resume_folder(job.run, job.key)
+    longest = int(manifest.calls["length"].to_numpy().max())
+    learner = Learner(job.start, job.settings, job.seed, group, longest, job.placement.micro_batch_tokens)
+    objective, before, share = (
+        (imitation, [], None) if job.advantages is None else _begin(learner, job, progress)
+    )
+    history = load_point(learner, points) or list(before)
+    saved, last_saved = time.monotonic(), len(history)
+    with open_board(job.tensorboard if group.leads else None, history) as board:
+        for step in job.steps[len(history) - len(before) :]:
+            progress(job.label, len(history) - len(before), len(job.steps))
+            if len(history) > last_saved and group.leaders(
+                time.monotonic() - saved >= job.placement.resume_every_s
+            ):
+                save_point(learner, history, points)
+                saved, last_saved = time.monotonic(), len(history)
+            history.append(take_step(learner, manifest, step, objective))
+            board.add(len(history), history[-1])
+            if history[-1].gradient_norm is None:
+                _check_skipped(job, history[len(before) :])
+    if not job.is_last and len(history) > last_saved:
+        save_point(learner, history, points)
+    changed = export(learner, job, out)
+    if group.leads:
+        write_steps(history, out / STEPS_FILE)
+        record = {
+            "steps": sum(each.gradient_norm is not None for each in history[len(before) :]),
+            "ess": share,
+            "changed_in_bf16_pct": 100 * changed,
+            "layout": "trees" if learner.scorer.trees else "rows",
         }
+        (out / RECORD_FILE).write_text(json.dumps(record))
+    progress(job.label, len(job.steps), len(job.steps))
 
-    @torch.no_grad()
-    def _reference(self, model: PreTrainedModel, path: Path) -> NDArray[np.float32]:
-        """The starting model's log-probabilities, computed once for all arms and seeds."""
-        if not path.exists():
-            manifest, label = self.manifest, "reference pass"
-            values = np.empty_like(manifest.logprobs)
-            tasks = manifest.episodes["task"].gather(manifest.calls["row"]).rle_id().to_numpy()
-            groups = np.split(np.arange(len(tasks)), np.flatnonzero(np.diff(tasks)) + 1)
-            for done, calls in enumerate(groups):
-                self.progress(label, done, len(groups))
-                for batch, where in self._packs(calls.tolist()):
-                    logprobs = sampled_logprobs(
-                        model, batch, manifest.temperature, compute_dtype(self.start.precision)
-                    )
-                    values[where] = logprobs.cpu().numpy()
-            self.progress(label, len(groups), len(groups))
-            np.save(buffer := io.BytesIO(), values)
-            write_atomically(path, buffer.getvalue())
-        return np.asarray(np.load(path), np.float32)
 
-    def _packs(self, calls: list[int]) -> Iterator[tuple[Pack, NDArray[np.int64]]]:
-        offsets, records = self.manifest.offsets, {call: self.manifest.tokens(call) for call in calls}
-        for batch in self.lay_out(records, self.micro_batch_tokens):
-            yield batch, np.concatenate([np.arange(offsets[call], offsets[call + 1]) for call in batch.calls])
+def take_step(learner: Learner, manifest: Manifest, step: Step, objective: Objective) -> Figures:
+    started = time.perf_counter()
+    sums = accumulate_gradient(learner, manifest, step, objective)
+    return step_figures(sums, learner.update(), time.perf_counter() - started)
 
-    def _save(self, model: PreTrainedModel, record: dict[str, Any], out: Path) -> None:
-        with staged_folder(out) as folder:
-            model.save_pretrained(folder)
-            for file in tokenizer_files(self.start.folder):
-                shutil.copyfile(file, folder / file.name)
-            (folder / RECORD_FILE).write_text(json.dumps(record))
+
+def accumulate_gradient(
+    learner: Learner, manifest: Manifest, step: Step, objective: Objective
+) -> list[float]:
+    group, by_call = learner.group, token_weights(manifest, step)
+    sums = torch.zeros(SUMS, dtype=torch.float64, device=group.device)
+    for pack, logprobs in learner.passes(manifest.records(step), manifest.temperature):
+        weights = _beside(logprobs, np.repeat([by_call[call] for call in pack.calls], pack.counts))
+        terms = objective(pack, logprobs)
+        # Sharding averages the ranks' gradients, and each of these is a part of a sum.
+        (group.size * (terms.loss * weights).sum()).backward()
+        sums += pack_sums(terms, weights, len(pack.tokens))
+    return group.total(sums).tolist()
+
+
+def imitation(pack: Pack, logprobs: Tensor) -> Terms:
+    return Terms(-logprobs)
+
+
+def replay(
+    manifest: Manifest,
+    reference: NDArray[np.float32],
+    advantages: NDArray[np.float64],
+    settings: ReplaySettings,
+) -> Objective:
+    by_call = advantages[manifest.calls["row"].to_numpy()]
+
+    def objective(pack: Pack, logprobs: Tensor) -> Terms:
+        recorded = _beside(logprobs, manifest.recorded(pack.calls))
+        anchor = _beside(logprobs, reference[manifest.sampled(pack.calls)])
+        credit = _beside(logprobs, np.repeat(by_call[pack.calls], pack.counts))
+        return replay_loss(logprobs, recorded, anchor, credit, settings)
+
+    return objective
+
+
+def _begin(learner: Learner, job: Job, progress: Progress) -> tuple[Objective, list[Figures], float]:
+    """The RL objective, the steps of earlier rounds, and the effective-sample-size share before this one."""
+    manifest = job.manifest
+    assert job.advantages is not None and isinstance(job.settings, ReplaySettings)
+    if any(np.isnan(block).any() for block in manifest.logprobs.blocks()):
+        raise IntegrityError("The manifest holds forced tokens, which only SFT may train on.")
+    reference = reference_logprobs(learner, job, progress)
+    objective = replay(manifest, reference, job.advantages, job.settings)
+    if not job.earlier:
+        own = manifest.collector == job.start.key
+        return objective, [], check_first_ratios(differences(reference, manifest), own)
+    if not (before := load_point(learner, resume_folder(job.run, job.earlier[-1]))):
+        folders = " ".join(str(checkpoint_folder(job.run, key)) for key in job.earlier)
+        raise IntegrityError(
+            f"{job.label}: the optimizer's state from the round before is gone. To train the earlier rounds "
+            f"again, remove {folders}"
+        )
+    calls = manifest.groups("task")["call"][0].to_list()
+    return (
+        objective,
+        before,
+        check_first_ratios([score(learner, manifest, calls) - manifest.recorded(calls)], True),
+    )
+
+
+def _check_skipped(job: Job, done: list[Figures]) -> None:
+    if (skipped := sum(each.gradient_norm is None for each in done)) > len(job.steps) // 10:
+        raise IntegrityError(f"{job.label}: {skipped} of {len(job.steps)} gradients were not finite.")
+
+
+def _beside(tensor: Tensor, values: NDArray[np.floating]) -> Tensor:
+    """The copy does not wait for the device, which is still busy with the forward pass."""
+    return torch.tensor(values, dtype=tensor.dtype).to(tensor.device, non_blocking=True)
