@@ -58,7 +58,7 @@ def trl_seconds(folder: Path, records: Mapping[int, Record], merge: bool, bf16: 
             max_completion_length=None,
             use_cpu=not torch.cuda.is_available(),
             bf16=bf16,
-            gradient_checkpointing=False,
+            activation_checkpointing=False,
             report_to="none",
             save_strategy="no",
             disable_tqdm=True,

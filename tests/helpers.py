@@ -3,7 +3,9 @@
 import asyncio
 import difflib
 import json
+import tempfile
 from importlib.metadata import distribution
+from pathlib import Path
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from mhrl.episode import Tokens
 from mhrl.tasks.sources import Files
 from mhrl.tasks.task import Task
 
+_MANIFESTS = tempfile.TemporaryDirectory()
 BROKEN = "def add(a, b):\n    return a - b\n"
 FIXED = "def add(a, b):\n    return a + b\n"
 HIDDEN = "from calc import add\n\n\ndef test_add():\n    assert add(2, 3) == 5\n"
@@ -99,7 +102,10 @@ CHAT_TEMPLATE = (
 
 
 def save_tiny_model(folder, words, family="qwen3", whole_replies=(), **config):
-    """A random model that knows `words`, and each of `whole_replies` as a single token."""
+    """A random model that knows `words`, and each of `whole_replies` as a single token.
+
+    A setting of `...` is left to the family.
+    """
     import torch
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -126,7 +132,8 @@ def save_tiny_model(folder, words, family="qwen3", whole_replies=(), **config):
         "pad_token_id": None,
     }
     torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | config)).save_pretrained(folder)
+    chosen = {name: value for name, value in (sizes | config).items() if value is not ...}
+    AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **chosen)).save_pretrained(folder)
     return folder
 
 
@@ -172,4 +179,21 @@ def manifest_of(episodes, collector="someone", temperature=1.0):
             )
             plan.append(Planned("collect", "base", None, harness, task, number, label.key))
         ledger.set_plan(plan)
-        return freeze(ledger, ledger.outcomes().with_columns(kept=pl.lit(True)), collector, temperature)
+        graded = ledger.outcomes().with_columns(kept=pl.lit(True))
+        return freeze(ledger, graded, collector, temperature, Path(tempfile.mkdtemp(dir=_MANIFESTS.name)))
+
+
+def random_episodes(random, words=43):
+    """Calls that extend, cut and rewrite each other's histories, with repeats, as harnesses' do."""
+    histories, episodes = [random.integers(words, size=9).tolist()], []
+    for number in range(random.integers(2, 7)):
+        calls = []
+        for _ in range(random.integers(1, 5)):
+            history = histories[random.integers(len(histories))]
+            kept = history if random.random() < 0.5 else history[: random.integers(1, len(history) + 1)]
+            prompt = kept + random.integers(3, size=random.integers(4)).tolist()
+            sampled = random.integers(3, size=random.integers(1, 7)).tolist()
+            calls.append(tokens(prompt, sampled, random.normal(-4, 0.7, len(sampled))))
+            histories.append(prompt + sampled)
+        episodes.append(("task", "harness", number % 2, calls))
+    return episodes

@@ -1,8 +1,6 @@
 import shutil
 
 import pytest
-import torch
-from helpers import save_tiny_model
 from safetensors.torch import load_file, save_file
 
 from mhrl.engines.settings import EngineSettings
@@ -10,19 +8,6 @@ from mhrl.engines.template import Template
 from mhrl.errors import InputError
 from mhrl.models import load_model
 from mhrl.weights import find_weights
-
-
-@pytest.mark.parametrize(
-    ("family", "config", "cause"),
-    [
-        ("mistral", {"sliding_window": 16}, "plain causal attention"),
-        ("gemma2", {}, "plain causal attention"),
-        ("granite", {"logits_scaling": 4.0}, "rescales its logits"),
-    ],
-)
-def test_a_model_that_tree_attention_would_get_wrong_is_refused(tmp_path, family, config, cause):
-    with pytest.raises(InputError, match=cause):
-        load_model(save_tiny_model(tmp_path, ["a", "b"], family, **config), torch.float32)
 
 
 def test_a_model_is_keyed_by_content_and_precision_and_not_by_path(tiny, tmp_path):
@@ -39,10 +24,10 @@ def test_weights_that_are_cut_short_or_incomplete_are_refused(tiny, tmp_path):
     del tensors["model.norm.weight"]
     save_file(tensors, file)
     with pytest.raises(InputError, match=r"such as model\.norm\.weight"):
-        load_model(file.parent, torch.float32)
+        load_model(file.parent)
     file.write_bytes(file.read_bytes()[:-100])
     with pytest.raises(InputError, match="cannot be loaded"):
-        load_model(file.parent, torch.float32)
+        load_model(file.parent)
 
 
 @pytest.mark.parametrize("template", [None, "{{ raise_exception('No system role') }}"])

@@ -60,6 +60,19 @@ def test_batched_logprobs_equal_those_of_the_stock_model_even_with_a_small_cache
         np.testing.assert_allclose(completion.tokens.logprobs, expected, atol=1e-4)
 
 
+@pytest.mark.parametrize(("family", "config"), [("mistral", {"sliding_window": 4}), ("mamba", {})])
+def test_a_model_that_cannot_be_paged_is_sampled_through_its_own_cache(tmp_path, family, config):
+    folder = save_tiny_model(tmp_path, [f"w{n}" for n in range(40)], family, **config)
+    (folder / "generation_config.json").write_text('{"repetition_penalty": 5.0, "eos_token_id": 2}')
+    with EmbeddedEngine(find_weights(str(folder), folder, "fp32"), EngineSettings()).running() as engine:
+        completions = complete(engine, [request(range(9), 0.6, seed=seed) for seed in range(6)])
+    assert len({tuple(each.tokens.sampled) for each in completions}) == 6
+    for each in completions:
+        assert len(each.tokens.sampled) == 12 or each.tokens.sampled[-1] == 2
+        expected = stock_logprobs(stock_model(folder), each.tokens, 0.6).detach()
+        np.testing.assert_allclose(each.tokens.logprobs, expected, atol=1e-4)
+
+
 def test_an_engine_that_has_stopped_holds_no_memory_even_while_it_is_referred_to(tiny):
     with EmbeddedEngine(tiny, EngineSettings()).running() as engine:
         complete(engine, [request([1])])

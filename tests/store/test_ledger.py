@@ -1,16 +1,19 @@
+import shutil
 import sqlite3
+from dataclasses import replace
 
 import numpy as np
 import polars as pl
 import pytest
-from helpers import manifest_of, tokens
+from helpers import manifest_of, random_episodes, tokens
 from hypothesis import given
 from hypothesis import strategies as st
 
 from mhrl.episode import Call, Ending, Rollout
 from mhrl.errors import HostError, InputError, IntegrityError
+from mhrl.store import columns
 from mhrl.store.ledger import FILE_NAME, Label, open_ledger
-from mhrl.store.manifest import load_manifest, save_manifest
+from mhrl.store.manifest import load_manifest
 
 ids = st.lists(st.integers(0, 2), min_size=1, max_size=6)
 EPISODES = [
@@ -60,13 +63,15 @@ def test_a_ledger_uses_no_wal_and_one_of_another_format_is_refused(tmp_path):
         pass
 
 
-def test_a_manifest_reads_back_whole_under_its_hash(tmp_path):
+@pytest.mark.parametrize("block", [3, 1000])
+def test_a_manifest_reads_back_whole_under_its_hash_in_blocks_of_any_size(tmp_path, monkeypatch, block):
     frozen = manifest_of(EPISODES)
-    save_manifest(frozen, tmp_path)
-    manifest = load_manifest(tmp_path / frozen.key)
+    monkeypatch.setattr(columns, "_BLOCK", block)
+    assert manifest_of(EPISODES).key == frozen.key
+    manifest = load_manifest(shutil.copytree(frozen.folder, tmp_path / "[moved]*" / frozen.key))
     calls = [(sequence.tolist(), prompt) for sequence, prompt in map(manifest.tokens, range(3))]
     assert calls == [([1, 2, 3, 4], 2), ([1, 2, 3, 4, 5, 6], 5), ([1, 9, 3], 2)]
-    assert manifest.logprobs.tolist() == [-0.5, -0.25, -1, -1]
+    assert manifest.recorded([2, 0]).tolist() == [-1, -0.5, -0.25]
     summary = manifest.summary()
     assert (summary["tokens"], summary["distinct_tokens"], summary["episodes_without_calls"]) == (13, 8, 1)
 
@@ -85,14 +90,32 @@ def test_the_hash_follows_every_part_of_the_content():
     assert manifest_of(EPISODES).key == variants[0].key
 
 
-def test_a_manifest_that_was_edited_is_refused(tmp_path):
+def test_the_hash_is_that_of_format_1():
+    calls = [tokens([1, 2], [3, 4], [-0.5, -0.25]), tokens([1, 2, 3, 4, 5], [6])]
+    forced = replace(tokens([1, 9], [3]), logprobs=None)
+    assert (
+        manifest_of([("t", "a", 1, calls), ("t", "b", 0, [forced])]).key == "d3d962437b684dd76492101d4201f539"
+    )
+
+
+@given(st.integers(0, 2**32))
+def test_a_manifest_counts_the_distinct_tokens_of_any_calls(seed):
+    random = np.random.default_rng(seed)
+    manifest = manifest_of(random_episodes(random))
+    calls = random.permutation(len(manifest.calls))[: random.integers(1, 9)].tolist()
+    sequences = [manifest.tokens(call)[0].tolist() for call in calls]
+    assert manifest.distinct_tokens(calls) == len(
+        {tuple(ids[: n + 1]) for ids in sequences for n in range(len(ids))}
+    )
+
+
+def test_a_manifest_that_was_edited_is_refused():
     frozen = manifest_of(EPISODES)
-    save_manifest(frozen, tmp_path)
-    file = tmp_path / frozen.key / "logprobs.parquet"
+    file = frozen.folder / "logprobs.parquet"
     file.unlink()
     pl.DataFrame({"logprob": np.zeros(4, np.float32)}).write_parquet(file)
     with pytest.raises(IntegrityError, match="has changed since it was frozen"):
-        load_manifest(tmp_path / frozen.key)
+        load_manifest(frozen.folder)
 
 
 def test_side_calls_and_undelivered_replies_are_not_frozen():

@@ -197,7 +197,8 @@ def test_demonstrations_warm_start_the_model_that_then_collects(study, tmp_path)
     assert report["run"]["manifest"]["collector"] == "warm_start"
     assert report["run"]["training"][1]["ess"] == pytest.approx(1, abs=1e-6)
     forced = [
-        np.isnan(load_manifest(folder).logprobs).mean() for folder in (tmp_path / "run/manifests").iterdir()
+        np.isnan(*load_manifest(folder).logprobs.blocks()).mean()
+        for folder in (tmp_path / "run/manifests").iterdir()
     ]
     assert sorted(forced) == [0, 1]
 
@@ -300,6 +301,7 @@ def test_a_collection_with_nothing_to_learn_stops_and_says_why(study, tmp_path):
         (("attempts = 4", "attempts = 0"), "collect.attempts: should be greater than or equal to 1, not 0"),
         (("attempts = 4", "attempts = true"), "collect.attempts: should be a valid integer, not True"),
         (("max_tokens = 1", "temperature = 0"), "episode.temperature: RL needs samples that differ"),
+        (("learning_rate = 1e-3", 'regime = "records", step_tokens = 9'), "a step is one call"),
         (("arms.cross", "arms.base"), "'base' cannot name an arm"),
         (("precision =", "precision"), "cannot be read as TOML.*line 3"),
     ],

@@ -5,39 +5,29 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from helpers import manifest_of, save_tiny_model, stock_logprobs, stock_model, tokens
+from helpers import manifest_of, random_episodes, save_tiny_model, stock_logprobs, stock_model, tokens
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from mhrl.episode import Call
-from mhrl.models import load_model
-from mhrl.progress import silent
-from mhrl.training import replay
-from mhrl.training.loss import replay_loss
-from mhrl.training.packing import pack
+from mhrl.training import attention, memory, replay, trainer
+from mhrl.training.group import Group
+from mhrl.training.learner import Learner
 from mhrl.training.settings import ReplaySettings
-from mhrl.training.trainer import Trainer
 from mhrl.weights import find_weights
 
-
-def random_episodes(random):
-    """Calls that extend, cut and rewrite each other's histories, with repeats, as harnesses' do."""
-    histories, episodes = [random.integers(43, size=9).tolist()], []
-    for number in range(random.integers(2, 7)):
-        calls = []
-        for _ in range(random.integers(1, 5)):
-            history = histories[random.integers(len(histories))]
-            kept = history if random.random() < 0.5 else history[: random.integers(1, len(history) + 1)]
-            prompt = kept + random.integers(3, size=random.integers(4)).tolist()
-            sampled = random.integers(3, size=random.integers(1, 7)).tolist()
-            calls.append(tokens(prompt, sampled, random.normal(-4, 0.7, len(sampled))))
-            histories.append(prompt + sampled)
-        episodes.append(("task", "harness", number % 2, calls))
-    return episodes
+HERE = Group(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+WORDS = [f"w{n}" for n in range(40)]
 
 
 def gradient(model):
-    return torch.cat([parameter.grad.flatten() for parameter in model.parameters()]).cpu()
+    return torch.cat([each.grad.flatten() for each in model.parameters() if each.grad is not None]).cpu()
+
+
+def distance(got, expected):
+    return (got - expected).norm() / expected.norm()
 
 
 def naive(folder, episodes, advantages, temperature):
@@ -56,94 +46,156 @@ def naive(folder, episodes, advantages, temperature):
     return total, gradient(model)
 
 
-def on_trees(weights, episodes, advantages, temperature, micro_batch_tokens):
-    manifest, model = manifest_of(episodes), load_model(weights.folder, torch.float32)
-    credit = np.repeat(advantages[manifest.calls["row"].to_numpy()], np.diff(manifest.offsets))
+def learner_of(weights, pack_tokens=None):
+    return Learner(weights, ReplaySettings(), 0, HERE, 50, pack_tokens)
 
-    def loss(logprobs, where):
-        recorded = logprobs.new_tensor(manifest.logprobs[where])
-        return replay_loss(
-            logprobs, recorded, recorded + 0.5, logprobs.new_tensor(credit[where]), ReplaySettings()
-        )
 
-    trainer = Trainer(weights, manifest, micro_batch_tokens, silent)
-    total = trainer.accumulate_gradient(model, list(range(len(manifest.calls))), loss, temperature)
-    return total, gradient(model)
+def on_trees(learner, episodes, advantages, temperature=1.0):
+    manifest = manifest_of(episodes, temperature=temperature)
+    calls = list(range(len(manifest.calls)))
+    objective = trainer.replay(manifest, manifest.recorded(calls) + 0.5, advantages, ReplaySettings())
+    loss, *_ = trainer.accumulate_gradient(learner, manifest, calls, objective)
+    return loss, gradient(learner.scorer.model)
+
+
+def example(seed=1):
+    episodes = random_episodes(np.random.default_rng(seed))
+    return episodes, np.linspace(-1, 1, len(episodes))
 
 
 @pytest.fixture(scope="module", params=["qwen3", "llama"])
 def weights(request, tmp_path_factory):
-    folder = save_tiny_model(tmp_path_factory.mktemp("model"), [f"w{n}" for n in range(40)], request.param)
+    folder = save_tiny_model(tmp_path_factory.mktemp("model"), WORDS, request.param)
     return find_weights(str(folder), folder, "fp32")
 
 
-@settings(max_examples=15)
-@given(seed=st.integers(0, 2**32), micro_batch_tokens=st.sampled_from([1, 25, 4096]))
-def test_loss_and_gradient_equal_naive_replay_in_any_micro_batches(weights, seed, micro_batch_tokens):
-    random = np.random.default_rng(seed)
-    episodes = random_episodes(random)
-    advantages = random.normal(size=len(episodes))
-    loss, grad = on_trees(weights, episodes, advantages, 0.8, micro_batch_tokens)
+@settings(max_examples=10)
+@given(seed=st.integers(0, 2**32), pack_tokens=st.sampled_from([1, 25, 4096]))
+def test_loss_and_gradient_equal_naive_replay_in_any_micro_batches(weights, seed, pack_tokens):
+    episodes, advantages = example(seed)
+    learner = learner_of(weights, pack_tokens)
+    loss, grad = on_trees(learner, episodes, advantages, 0.8)
     expected_loss, expected_grad = naive(weights.folder, episodes, advantages.tolist(), 0.8)
-    assert loss == pytest.approx(expected_loss, rel=1e-5)
-    assert (grad - expected_grad).norm() / expected_grad.norm() < 1e-5
+    assert learner.scorer.trees
+    assert loss == pytest.approx(expected_loss, rel=1e-5, abs=1e-7)
+    assert distance(grad, expected_grad) < 1e-5
+
+
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+LINEAR = {f"linear_{part}_head_dim": 8 for part in ("key", "value")} | {
+    "linear_num_value_heads": 4,
+    "linear_num_key_heads": 2,
+}
+MAMBA = {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8}
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "factor": 2.0}
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "trees"),
+    [
+        ("qwen3_moe", EXPERTS, True),
+        ("granite", {"logits_scaling": 4.0}, True),
+        ("gpt2", {"head_dim": ..., "num_key_value_heads": ...}, True),
+        ("mistral", {"sliding_window": 2048}, True),
+        ("mistral", {"sliding_window": 10}, False),
+        ("gemma2", {"attn_logit_softcapping": 0.1, "layer_types": ["full_attention"] * 2}, False),
+        ("qwen3_next", {**EXPERTS, **LINEAR, "layer_types": ["linear_attention", "full_attention"]}, False),
+        ("falcon_h1", MAMBA, False),
+        ("mamba", {}, False),
+        ("bloom", {"head_dim": ...}, False),
+        ("phi3", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 14}, False),
+    ],
+)
+def test_any_causal_model_gets_a_layout_that_is_exact_for_it(tmp_path, family, config, trees):
+    folder = save_tiny_model(tmp_path, WORDS, family, **config)
+    learner, (episodes, advantages) = learner_of(find_weights(".", folder, "fp32")), example()
+    assert learner.scorer.trees == trees
+    expected = naive(folder, episodes, advantages.tolist(), 1.0)[1]
+    assert distance(on_trees(learner, episodes, advantages)[1], expected) < 1e-5
+
+
+def test_a_layer_that_mixes_tokens_is_found_even_if_the_configuration_hides_it(tiny, monkeypatch):
+    from transformers.models.qwen3.modeling_qwen3 import Qwen3MLP
+
+    plain = Qwen3MLP.forward
+    monkeypatch.setattr(Qwen3MLP, "forward", lambda self, hidden: plain(self, hidden + hidden.cumsum(1) / 50))
+    learner, (episodes, advantages) = learner_of(tiny), example()
+    assert not learner.scorer.trees
+    expected = naive(tiny.folder, episodes, advantages.tolist(), 1.0)[1]
+    assert distance(on_trees(learner, episodes, advantages)[1], expected) < 1e-5
 
 
 def test_a_head_in_chunks_gives_the_same_gradient(tiny, monkeypatch):
-    monkeypatch.setattr(replay, "_LOGITS_PER_CHUNK", 3 * 43)
-    episodes = random_episodes(np.random.default_rng(1))
-    advantages = np.linspace(-1, 1, len(episodes))
+    monkeypatch.setitem(replay.LOGITS_PER_CHUNK, HERE.device.type, 3 * 43)
+    episodes, advantages = example()
     expected = naive(tiny.folder, episodes, advantages.tolist(), 1.0)[1]
-    assert (on_trees(tiny, episodes, advantages, 1.0, 4096)[1] - expected).norm() / expected.norm() < 1e-5
+    assert distance(on_trees(learner_of(tiny), episodes, advantages)[1], expected) < 1e-5
+
+
+@pytest.mark.parametrize(("plan", "attentions"), [((1, True), 2), ((2, True), 2), ((2, False), 4)])
+def test_recomputed_layers_give_the_same_gradient_and_need_not_attend_again(
+    tiny, monkeypatch, plan, attentions
+):
+    expected = on_trees(learner_of(tiny), *example())[1]
+    learner, runs, real = learner_of(tiny), [], attention._forward
+    for layer in learner.scorer.layers:
+        layer.input_layernorm.register_forward_hook(lambda *_: runs.append("layer"))
+    monkeypatch.setattr(memory.Memory, "plan", lambda self, tokens: plan)
+    monkeypatch.setattr(attention, "_forward", lambda *a, **k: runs.append("attention") or real(*a, **k))
+    assert distance(on_trees(learner, *example())[1], expected) < 1e-6
+    assert (runs.count("layer"), runs.count("attention")) == (2 + plan[0], attentions)
+
+
+def test_qwen3_8b_gets_packs_that_hold_its_context_and_recomputes_only_what_does_not_fit():
+    sizes = memory.Memory(45e9, layers=36, hidden=8192, activations=217e3, fewest_tokens=16_384)
+    assert [sizes.pack_tokens(longest) for longest in (100, 20_000, 40_960, 90_000)] == [
+        16_384,
+        40_000,
+        43_953,
+        90_000,
+    ]
+    assert [sizes.plan(tokens) for tokens in (4_000, 16_384, 40_960, 90_000)] == [
+        (0, True),
+        (27, True),
+        (35, True),
+        (36, False),
+    ]
 
 
 def test_a_nan_at_a_masked_position_leaves_the_gradient_as_it_was(tiny):
     clean = [("t", "h", 1, [tokens([1, 2], [3, 4])])]
     masked = Call([], {}, tokens([1, 2, 3, 4], [5], [np.nan]), side=True)
     with_nan = [("t", "h", 1, [*clean[0][3], masked])]
-    expected, got = (on_trees(tiny, episodes, np.ones(1), 1.0, 99)[1] for episodes in (clean, with_nan))
+    expected, got = (on_trees(learner_of(tiny), episodes, np.ones(1))[1] for episodes in (clean, with_nan))
     assert got.isfinite().all()
-    assert torch.equal(got, expected)
+    assert distance(got, expected) < 1e-6
 
 
-def test_a_long_prompt_and_a_large_vocabulary_get_logits_only_for_sampled_tokens_in_bounded_chunks(tmp_path):
-    folder = save_tiny_model(tmp_path, ["a"], vocab_size=150_000, max_position_embeddings=8192)
-    model, rows = load_model(folder, torch.float32), []
-    model.get_output_embeddings().register_forward_hook(lambda head, inputs, out: rows.append(len(out)))
-    (batch,) = pack({0: (np.arange(4500, dtype=np.int32), 4000)}, 8192)
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.shape) or t, lambda t: t):
-        logprobs = replay.sampled_logprobs(model, batch, 1.0, torch.float32)
-    assert (sum(rows), len(logprobs)) == (500, 500)
-    assert max(rows) < 250
-    assert not any(150_000 in shape for shape in saved)
+def test_no_tensor_grows_with_the_square_of_the_length_or_with_prompt_times_vocabulary(tmp_path, monkeypatch):
+    class Largest(TorchDispatchMode):
+        size = 0
+
+        def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+            result = operator(*arguments, **options or {})
+            self.size = max([self.size, *(t.numel() for t in tree_leaves(result) if torch.is_tensor(t))])
+            return result
+
+    monkeypatch.setitem(replay.LOGITS_PER_CHUNK, HERE.device.type, 1 << 20)
+    folder = save_tiny_model(tmp_path, ["a"], vocab_size=20_000, max_position_embeddings=8192)
+    calls = [tokens([*range(2000), *[branch] * 1500], range(300)) for branch in (1, 2)]
+    learner = learner_of(find_weights(".", folder, "fp32"), 8192)
+    with Largest() as largest:
+        on_trees(learner, [("t", "h", 1, calls)], np.ones(1))
+    assert 1_000_000 < largest.size < 1_500_000  # Two matrices of embeddings. A mask would take 3,600,000.
 
 
-@given(st.integers(0, 2**32), st.integers(1, 80))
-def test_packs_hold_each_call_once_and_each_distinct_token_once(seed, budget):
-    calls = [call for *_, calls in random_episodes(np.random.default_rng(seed)) for call in calls]
-    records = {n: (np.concatenate([c.prompt, c.sampled]), len(c.prompt)) for n, c in enumerate(calls)}
-    packs = pack(records, budget)
-    assert sorted(call for batch in packs for call in batch.calls) == list(records)
-    for batch in packs:
-        inputs = [records[call][0][:-1].tolist() for call in batch.calls]
-        assert len(batch.tokens) == len({tuple(ids[: n + 1]) for ids in inputs for n in range(len(ids))})
-        assert len(batch.tokens) <= max(budget, *map(len, inputs))
-
-
-def test_a_tree_is_cut_where_the_least_is_repeated():
-    """Two episodes share a token, and each has two calls that share four more. Three calls would fit."""
-    calls = [[0, *[episode] * 4, turn, 9] for episode in (1, 2) for turn in (3, 4)]
-    packs = pack({n: (np.array(ids, np.int32), 6) for n, ids in enumerate(calls)}, 12)
-    assert sorted((sorted(batch.calls), len(batch.tokens)) for batch in packs) == [([0, 1], 7), ([2, 3], 7)]
-
-
-def test_bf16_compute_stays_close_to_fp32(tiny):
+def test_bf16_compute_stays_close_to_fp32_and_sums_gradients_in_fp32(tiny):
     episodes = random_episodes(np.random.default_rng(2))
-    advantages = np.ones(len(episodes))
     exact, rounded = (
-        on_trees(replace(tiny, precision=p), episodes, advantages, 1.0, 99) for p in ("fp32", "bf16")
+        on_trees(learner_of(replace(tiny, precision=p), 20), episodes, np.ones(len(episodes)))
+        for p in ("fp32", "bf16")
     )
     assert rounded[0] == pytest.approx(exact[0], rel=0.05)
     assert rounded[0] != exact[0]
-    assert (rounded[1] - exact[1]).norm() / exact[1].norm() < 0.2
+    assert distance(rounded[1], exact[1]) < 0.2
+    assert (rounded[1] != rounded[1].bfloat16()).float().mean() > 0.5

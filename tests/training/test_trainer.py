@@ -1,5 +1,3 @@
-import asyncio
-import json
 import math
 from dataclasses import replace
 
@@ -8,54 +6,16 @@ import pytest
 import torch
 from helpers import manifest_of, stock_logprobs, stock_model, tokens
 from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from training_jobs import TEMPERATURE, job_of, record_of, run, steps_of, weights_of
 
 from mhrl.credit.assign import assign
 from mhrl.credit.rules import load_rule
-from mhrl.engines.embedded import EmbeddedEngine
-from mhrl.engines.engine import Chat, Request
-from mhrl.engines.settings import EngineSettings
 from mhrl.errors import IntegrityError
-from mhrl.progress import silent
-from mhrl.training import trainer as trainer_module
 from mhrl.training.loss import replay_loss
-from mhrl.training.settings import OptimizerSettings, ReplaySettings
-from mhrl.training.steps import plan_steps, token_weights
-from mhrl.training.trainer import Trainer
-
-TEMPERATURE = 0.6
-
-
-@pytest.fixture(scope="module")
-def episodes(tiny):
-    """Two-call episodes that the real engine sampled: 4 tasks × 2 harnesses × 4 attempts."""
-
-    async def episode(engine, number):
-        task, harness = f"w{number // 8}", f"w{10 + number // 4 % 2}"
-        messages, calls = [{"role": "user", "content": f"{harness} {task} w20 w21 w22 w23"}], []
-        for turn in range(2):
-            completion = await engine.complete(Request(Chat(messages), TEMPERATURE, 6, 2 * number + turn))
-            messages = [*messages, completion.message, {"role": "user", "content": "w30"}]
-            calls.append(completion.tokens)
-        return task, harness, int(number % 8 in (0, 1, 2, 5)), calls
-
-    async def collect(engine):
-        return await asyncio.gather(*(episode(engine, number) for number in range(32)))
-
-    with EmbeddedEngine(tiny, EngineSettings()).running() as engine:
-        return asyncio.run(collect(engine))
-
-
-@pytest.fixture
-def manifest(tiny, episodes):
-    return manifest_of(episodes, tiny.key, TEMPERATURE)
-
-
-def train(start, manifest, folder, name="out", rule="cross", progress=silent, **settings):
-    chosen = ReplaySettings(**settings)
-    advantages = assign(manifest.episodes, load_rule(rule, folder)).advantages
-    steps = plan_steps(manifest, chosen, 17, manifest.episodes["harness"].to_list())
-    Trainer(start, manifest, 256, progress).replay(steps, chosen, advantages, folder, folder / name, name)
-    return json.loads((folder / name / "training.json").read_text())
+from mhrl.training.replay import Scorer
+from mhrl.training.settings import ReplaySettings
+from mhrl.training.steps import plan_steps, round_shares, token_weights
 
 
 def episode_logprobs(folder, episodes):
@@ -64,14 +24,24 @@ def episode_logprobs(folder, episodes):
 
 
 def test_the_trainers_logprobs_match_the_samplers_before_the_first_step(tiny, manifest, tmp_path):
-    assert train(tiny, manifest, tmp_path)["ess"] == pytest.approx(1, abs=1e-6)
-    (reference,) = tmp_path.glob("*.npy")
-    np.testing.assert_allclose(np.load(reference), manifest.logprobs, atol=1e-4)
+    assert record_of(run(job_of(tiny, manifest, tmp_path)))["ess"] == pytest.approx(1, abs=1e-6)
+    (reference,) = tmp_path.glob("references/*")
+    np.testing.assert_allclose(np.load(reference), *manifest.logprobs.blocks(), atol=1e-4)
 
 
-def test_training_raises_advantaged_episodes_and_lowers_the_others(tiny, episodes, manifest, tmp_path):
-    train(tiny, manifest, tmp_path, learning_rate=2e-4, epochs=8)
-    change = episode_logprobs(tmp_path / "out", episodes) - episode_logprobs(tiny.folder, episodes)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"learning_rate": 2e-4, "epochs": 8, "step_tokens": 10_000},
+        {"learning_rate": 1e-3, "epochs": 8, "step_tokens": 10_000, "lora_rank": 4},
+        {"learning_rate": 1e-4, "regime": "records"},
+    ],
+)
+def test_training_raises_advantaged_episodes_and_lowers_the_others(
+    tiny, episodes, manifest, tmp_path, settings
+):
+    out = run(job_of(tiny, manifest, tmp_path, **settings))
+    change = episode_logprobs(out, episodes) - episode_logprobs(tiny.folder, episodes)
     won = np.array([reward for _, _, reward, _ in episodes], bool)
     assert change[won].mean() > 0.1
     assert change[~won].mean() < -0.1
@@ -79,32 +49,81 @@ def test_training_raises_advantaged_episodes_and_lowers_the_others(tiny, episode
 
 
 def test_sft_raises_the_probability_of_what_it_imitates(tiny, episodes, manifest, tmp_path):
-    settings = OptimizerSettings(learning_rate=1e-3, epochs=10)
-    steps = plan_steps(manifest, settings, 0, ["w10", "w11"])
-    Trainer(tiny, manifest, 256, silent).imitate(steps, settings, tmp_path / "out", "sft")
-    assert (
-        episode_logprobs(tmp_path / "out", episodes) > episode_logprobs(tiny.folder, episodes)
-    ).mean() > 0.9
+    out = run(replace(job_of(tiny, manifest, tmp_path, learning_rate=1e-3, epochs=3), advantages=None))
+    assert (episode_logprobs(out, episodes) > episode_logprobs(tiny.folder, episodes)).mean() > 0.9
+    assert steps_of(out)["kl"].is_null().all()
+
+
+def test_a_lora_checkpoint_is_a_plain_model_whose_matrices_moved_by_that_rank(tiny, manifest, tmp_path):
+    out = run(job_of(tiny, manifest, tmp_path, lora_rank=2, learning_rate=1e-2))
+    before, after = (load_file(folder / "model.safetensors") for folder in (tiny.folder, out))
+    assert before.keys() == after.keys()
+    for name, weight in before.items():
+        rank = torch.linalg.matrix_rank(torch.atleast_2d(after[name] - weight), atol=1e-5)
+        assert rank == (2 if "proj" in name else 0)
+
+
+def test_a_steps_figures_equal_those_from_the_stock_model_and_reach_tensorboard(
+    tiny, episodes, manifest, tmp_path
+):
+    job = job_of(tiny, manifest, tmp_path, learning_rate=3e-3, epochs=2, step_tokens=10_000)
+    once = run(replace(job, key="once", steps=job.steps[:1]))
+    steps = steps_of(run(job))
+    model, by_episode = stock_model(once), []
+    for *_, calls in episodes:
+        now = torch.cat([stock_logprobs(model, call, TEMPERATURE) for call in calls]).detach().numpy()
+        by_episode.append(np.exp(now - np.concatenate([call.logprobs for call in calls])))
+    ratios, credit = np.concatenate(by_episode), np.repeat(job.advantages, list(map(len, by_episode)))
+    expected = {
+        "kl": np.mean([np.minimum(10, 1 / each + np.log(each) - 1).mean() for each in by_episode]),
+        "mean_ratio": ratios.mean(),
+        "ess": ratios.sum() ** 2 / (ratios**2).sum() / len(ratios),
+        "clipped_share": np.where(credit > 0, ratios > 1.2, (ratios < 0.8) | (ratios > 3)).mean(),
+    }
+    assert expected["clipped_share"] > 0.05
+    assert steps.select(list(expected)).row(1, named=True) == pytest.approx(expected, rel=1e-3)
+    events = EventAccumulator(str(job.tensorboard)).Reload()
+    for name in ("loss", "kl", "gradient_norm", "mean_ratio", "ess", "clipped_share", "tokens_per_s"):
+        assert [(each.step, each.value) for each in events.Scalars(name)] == [
+            (number, pytest.approx(value)) for number, value in enumerate(steps[name], 1)
+        ]
 
 
 def test_arms_of_one_seed_get_the_same_batches_and_one_reference_pass(tiny, manifest, tmp_path, monkeypatch):
-    seen, labels, real = [], [], trainer_module.sampled_logprobs
+    seen, labels, real = [], [], Scorer.forward
 
-    def watching(model, batch, *rest):
+    def watching(scorer, pack, *rest):
         if torch.is_grad_enabled():
-            seen[-1].append((batch.calls, batch.tokens.tolist()))
-        return real(model, batch, *rest)
+            seen[-1].append((pack.calls, pack.tokens.tolist()))
+        return real(scorer, pack, *rest)
 
-    monkeypatch.setattr(trainer_module, "sampled_logprobs", watching)
-    rules = ["within", "cross", "coverage_matched"]
-    for rule in rules:
+    monkeypatch.setattr(Scorer, "forward", watching)
+    made = []
+    for rule in ("within", "cross", "coverage_matched", "residualized"):
         seen.append([])
-        train(tiny, manifest, tmp_path, rule, rule, lambda *call: labels.append(call), step_tokens=150)
-    assert seen[0] == seen[1] == seen[2]
+        made.append(run(job_of(tiny, manifest, tmp_path, rule, rule), lambda *call: labels.append(call)))
+    assert seen[0] == seen[1] == seen[2] == seen[3]
     assert len(seen[0]) > 2
+    run(replace(job_of(tiny, manifest, tmp_path), seed=18), lambda *call: labels.append(call))
     assert labels.count(("reference pass", 0, 4)) == 1
-    within, cross = ((tmp_path / rule / "model.safetensors").read_bytes() for rule in rules[:2])
-    assert within != cross
+    assert not torch.equal(weights_of(made[0]), weights_of(made[1]))
+
+
+def test_each_regime_has_its_own_steps_and_rate(manifest):
+    papers, default = ReplaySettings(regime="records"), ReplaySettings()
+    steps = plan_steps(manifest, papers, 1, ["w10", "w11"])
+    assert sorted(steps) == [[call] for call in range(64)] != steps
+    assert (
+        len(plan_steps(manifest, default, 1, ["w10", "w11"])) == 8
+    )  # So small a corpus gets a step per tree.
+    assert (papers.rate, default.rate, ReplaySettings(lora_rank=8).rate) == pytest.approx((3e-7, 1e-6, 1e-5))
+
+
+def test_a_round_takes_its_share_of_steps_however_many_its_manifest_has(manifest):
+    epoch = plan_steps(manifest, ReplaySettings(), 1, ["w10"])
+    short, long = (plan_steps(manifest, ReplaySettings(), 1, ["w10"], total) for total in (3, 9))
+    assert (short, long[:4], len(long)) == (epoch[:3], epoch, 9)
+    assert (round_shares(81_216, 2), round_shares(8, 3)) == ([40_608] * 2, [3, 3, 2])
 
 
 def test_steps_hold_whole_trees_in_an_order_that_follows_the_seed(manifest):
@@ -128,11 +147,10 @@ def test_a_nine_call_win_and_a_one_call_loss_pull_equally(tmp_path):
 
 
 def test_a_step_of_3e_7_moves_the_fp32_weights_under_bf16_compute(tiny, manifest, tmp_path):
-    record = train(replace(tiny, precision="bf16"), manifest, tmp_path, learning_rate=3e-7)
-    before, after = (
-        torch.cat([weight.flatten() for _, weight in sorted(load_file(folder / "model.safetensors").items())])
-        for folder in (tiny.folder, tmp_path / "out")
+    out = run(
+        job_of(replace(tiny, precision="bf16"), manifest, tmp_path, learning_rate=3e-7, step_tokens=10_000)
     )
+    before, after, record = weights_of(tiny.folder), weights_of(out), record_of(out)
     assert after.dtype == torch.float32
     assert (before != after).float().mean() > 0.9
     served = 100 * (before.bfloat16() != after.bfloat16()).double().mean().item()
@@ -142,16 +160,26 @@ def test_a_step_of_3e_7_moves_the_fp32_weights_under_bf16_compute(tiny, manifest
 
 def test_replay_stops_if_the_trainer_and_the_sampler_disagree(tiny, episodes, tmp_path):
     with pytest.raises(IntegrityError, match="disagree about the same weights"):
-        train(tiny, manifest_of(episodes, tiny.key, temperature=1.0), tmp_path)
+        run(job_of(tiny, manifest_of(episodes, tiny.key, temperature=1.0), tmp_path))
     with pytest.raises(IntegrityError, match="too far from the one that collected"):
-        train(tiny, manifest_of(episodes, "another model", temperature=5.0), tmp_path)
-    assert not (tmp_path / "out").exists()
+        run(job_of(tiny, manifest_of(episodes, "another model", temperature=5.0), tmp_path))
+    assert not list((tmp_path / "checkpoints").iterdir())
+
+
+def test_a_gradient_that_is_not_finite_is_skipped_and_many_stop_the_run(tiny, manifest, tmp_path):
+    job = job_of(tiny, manifest, tmp_path, step_tokens=1, epochs=2)
+    job.advantages[0] = np.nan
+    with pytest.raises(IntegrityError, match="2 of 16 gradients were not finite"):
+        run(job)
+    out = run(replace(job, steps=job.steps[:8] + [step for step in job.steps if 0 not in step]))
+    assert (record_of(out)["steps"], steps_of(out)["gradient_norm"].null_count()) == (21, 1)
+    assert weights_of(out).isfinite().all()
 
 
 def test_forced_tokens_are_never_replayed_as_samples(tiny, tmp_path):
     forced = replace(tokens([1], [2]), logprobs=None)
     with pytest.raises(IntegrityError, match="only SFT"):
-        train(tiny, manifest_of([("t", "h", 1, [forced]), ("t", "h", 0, [forced])]), tmp_path)
+        run(job_of(tiny, manifest_of([("t", "h", 1, [forced]), ("t", "h", 0, [forced])]), tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -169,7 +197,7 @@ def test_the_clipped_loss_by_hand(ratio, advantage, loss, slope):
     logprob = torch.tensor(math.log(ratio), requires_grad=True)
     value = replay_loss(
         logprob, torch.tensor(0.0), logprob.detach(), torch.tensor(advantage), ReplaySettings()
-    )
+    ).loss
     value.backward()
     assert (value.item(), logprob.grad.item()) == pytest.approx((loss, slope))
 
@@ -177,7 +205,7 @@ def test_the_clipped_loss_by_hand(ratio, advantage, loss, slope):
 @pytest.mark.parametrize("log_ratio", [200.0, -200.0])
 def test_a_log_ratio_of_200_gives_finite_gradients(log_ratio):
     logprobs, other = torch.zeros(3, requires_grad=True), torch.full((3,), -log_ratio)
-    loss = replay_loss(logprobs, other, other, torch.tensor([-1.0, 0.0, 1.0]), ReplaySettings()).sum()
+    loss = replay_loss(logprobs, other, other, torch.tensor([-1.0, 0.0, 1.0]), ReplaySettings()).loss.sum()
     loss.backward()
     assert loss.isfinite()
     assert logprobs.grad.isfinite().all()
