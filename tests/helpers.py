@@ -154,7 +154,7 @@ def stock_logprobs(model, call, temperature=1.0):
     import torch
 
     ids = torch.tensor(np.concatenate([call.prompt, call.sampled]), dtype=torch.long)
-    logprobs = (model(ids[None]).logits[0, :-1] / temperature).log_softmax(-1)
+    logprobs = (model(ids[None, :-1]).logits[0] / temperature).log_softmax(-1)
     return logprobs.gather(1, ids[1:, None])[len(call.prompt) - 1 :, 0]
 
 

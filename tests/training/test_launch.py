@@ -133,11 +133,20 @@ def test_two_ranks_end_with_a_killed_driver_and_resume_to_the_weights_of_one(tin
 
 
 @pytest.mark.slow
-def test_two_torchrun_nodes_train_lora_in_bf16_as_one_process_does(tiny, manifest, tmp_path):
+def test_two_torchrun_nodes_train_lora_in_bf16_as_one_process_does(tiny, manifest, sandbox, tmp_path):
     """torchrun listens on every interface, so both nodes run in a network of their own."""
     node = f"{shlex.quote(sys.executable)} -m torch.distributed.run --nnodes 2 --master-addr 127.0.0.1 --node-rank"
     both = f'{node} 1 "$@" & {node} 0 "$@" && wait $!'
-    private = [bubblewrap(), "--dev-bind", "/", "/", "--unshare-net", "--setenv", "GLOO_SOCKET_IFNAME", "lo"]
+    private = [
+        sandbox.runtime.program,
+        "--dev-bind",
+        "/",
+        "/",
+        "--unshare-net",
+        "--setenv",
+        "GLOO_SOCKET_IFNAME",
+        "lo",
+    ]
     start, machine = replace(tiny, precision="bf16"), {"launcher": [*private, "sh", "-c", both, "sh"]}
     job = job_of(start, manifest, tmp_path / "two", machine=machine, learning_rate=1e-4, lora_rank=2)
     assert_alike(run(job), run(replace(job, placement=Placement(), run=tmp_path / "one")), tiny, 0.05)

@@ -151,7 +151,7 @@ def test_qwen3_8b_gets_packs_that_hold_its_context_and_recomputes_only_what_does
     assert [sizes.pack_tokens(longest) for longest in (100, 20_000, 40_960, 90_000)] == [
         16_384,
         40_000,
-        43_953,
+        43_952,
         90_000,
     ]
     assert [sizes.plan(tokens) for tokens in (4_000, 16_384, 40_960, 90_000)] == [

@@ -37,15 +37,13 @@ class Probe:
             raise HostError(
                 "The server returns no token ids, so it cannot collect. Use vLLM 0.10.2 or later."
             )
-        if (
-            not np.isfinite(tokens.logprobs).all()
-            or tokens.logprobs.max() > 1e-4
-            or not tokens.logprobs.any()
-        ):
+        engine, tempered = self.engine, self.temperature != 1
+        # A server can give zeros for what it did not compute. From our own engine they mean certainty.
+        blank = isinstance(engine, VllmEngine) and not tokens.logprobs.any()
+        if blank or not np.isfinite(tokens.logprobs).all() or tokens.logprobs.max() > 1e-4:
             raise HostError(
                 f"The server's log-probabilities cannot be the policy's: {tokens.logprobs.tolist()}."
             )
-        engine, tempered = self.engine, self.temperature != 1
         if tempered and isinstance(engine, VllmEngine) and not await engine.tempers_logprobs():
             raise HostError(
                 "The server's log-probabilities ignore the temperature, so training would weigh tokens "
