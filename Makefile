@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PARALLEL := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 .PHONY: quickstart setup lint test test-slow
 
@@ -23,7 +24,9 @@ lint: setup
 	$(BIN)/lint-imports
 
 test: setup
-	$(BIN)/pytest
+	$(PARALLEL)
 
 test-slow: setup
-	$(BIN)/pytest -m slow
+	$(PARALLEL) -m slow -k 'not quickstart'
+# The quickstart needs every core.
+	$(BIN)/pytest -m slow -k quickstart

@@ -21,6 +21,9 @@ from mhrl.sandbox.host import Host, open_sandbox
 from mhrl.sandbox.limits import Limits
 from mhrl.weights import find_weights
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # The other workers have the other cores.
+    os.environ["OMP_NUM_THREADS"] = "1"
+
 LIMITS = Limits(memory_gib=1, disk_gib=0.1, processes=64, output_mib=8)
 
 settings.register_profile(

@@ -55,6 +55,16 @@ def test_the_manuals_tables_of_harnesses_and_endpoints_are_valid(tmp_path):
             assert all(get_harness(name, setup.harness, tmp_path).name == name for name in setup.harness)
 
 
+def test_the_manuals_arms_and_launcher_are_valid():
+    tables = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/training.md").read_text(), re.DOTALL)
+    study = Study.model_validate(tomllib.loads(block("study.md", "toml")) | tomllib.loads("".join(tables)))
+    assert (study.train.rate, study.arms["recollected"].rounds, study.machine.launcher[0]) == (
+        3e-7,
+        2,
+        "srun",
+    )
+
+
 def test_the_manuals_task_sets_and_row_are_valid(tmp_path):
     assert len(TaskSets.model_validate(tomllib.loads(block("tasks.md", "toml"))["tasks"]).train) == 2
     (tmp_path / "rows.json").write_text(f"[{block('tasks.md', 'json')}]")

@@ -265,6 +265,12 @@ def test_check_gives_the_size_of_the_job_and_writes_nothing(study, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+def test_what_would_stop_training_is_found_before_any_episode(study, tmp_path):
+    with pytest.raises(InputError, match="there is no program 'nowhere'"):
+        mhrl.run(study(more="[machine]\nlauncher = ['nowhere']"), tmp_path / "run")
+    assert query(tmp_path / "run", "SELECT * FROM episodes") == []
+
+
 def test_a_collection_with_nothing_to_learn_stops_and_says_why(study, tmp_path):
     folder = save_tiny_model(tmp_path / "mute", ["word"])
     path = study()

@@ -21,7 +21,7 @@ from mhrl.training.job import RECORD_FILE, STEPS_FILE, Job, checkpoint_folder, j
 from mhrl.training.settings import OptimizerSettings
 from mhrl.training.steps import plan_steps, round_shares
 from mhrl.weights import Weights
-lazy from mhrl.training.launch import run_job
+lazy from mhrl.training.launch import require_trainable, run_job
 
 
 @dataclass
@@ -33,6 +33,7 @@ class Arms:
     """What the report says of each checkpoint."""
     cut_short: dict[str, list[str]] = field(default_factory=dict)
     """By arm: where a seed ended before its last round."""
+    _vetted: bool = False
 
     def warm_start(self, corpus: Manifest | None) -> Weights | None:
         study, base = self.design.study, self.design.base
@@ -130,4 +131,10 @@ class Arms:
             shutil.rmtree(resume_folder(self.campaign.folder, key), ignore_errors=True)
 
     def _pending(self, label: str) -> None:
+        if not self._vetted:
+            study, self._vetted = self.design.study, True
+            stages = [study.warm_start] * (study.warm_start.source != "none") + [study.train] * bool(
+                study.arms
+            )
+            require_trainable(self.design.base, stages, study.machine, study.machine.gpus)
         self.campaign.count(label, "checkpoint", 1, 1)

@@ -19,12 +19,17 @@ import torch
 
 from mhrl.errors import HostError, InputError
 from mhrl.files import staged_folder
-from mhrl.models import release_memory
+from mhrl.models import compute_dtype, load_model, release_memory
 from mhrl.progress import Progress
 from mhrl.training.group import Group
 from mhrl.training.job import RECORD_FILE, Job, checkpoint_folder
+from mhrl.training.learner import add_adapters
+from mhrl.training.memory import estimate
 from mhrl.training.rank import ERROR, JOB, PROGRESS
+from mhrl.training.replay import Scorer
+from mhrl.training.settings import OptimizerSettings, Placement
 from mhrl.training.trainer import train
+from mhrl.weights import Weights
 
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
@@ -46,6 +51,28 @@ def run_job(job: Job, gpus: list[int] | None, progress: Progress) -> None:
         with TemporaryDirectory(dir=parent, ignore_cleanup_errors=True) as name:
             _supervise(job, devices, out, Path(name).absolute(), progress)
         shutil.rmtree(parent, ignore_errors=True)
+
+
+def require_trainable(
+    start: Weights, stages: list[OptimizerSettings], placement: Placement, gpus: list[int] | None
+) -> None:
+    """What can be known of training before days are spent on collecting for it."""
+    if placement.launcher and not shutil.which(placement.launcher[0]):
+        raise InputError(f"machine.launcher cannot start: there is no program {placement.launcher[0]!r}.")
+    devices = [] if placement.launcher else _devices(placement.ranks, gpus)
+    for rank in {settings.lora_rank for settings in stages}:
+        scorer = Scorer(load_model(start.folder))
+        if rank:
+            add_adapters(scorer.model, rank, 0)
+        if devices and torch.cuda.is_available():
+            dtype, device = compute_dtype(start.precision), torch.device("cuda", devices[0])
+            if (room := estimate(scorer, dtype, device, len(devices)).room) <= 0:
+                raise HostError(
+                    f"Training {start.name} leaves no room for activations: each of {len(devices)} GPUs is "
+                    f"{-room / 1e9:.0f} GB short. Use more GPUs, or set lora_rank in [warm_start] and [train]."
+                )
+        del scorer
+    release_memory()
 
 
 def _devices(ranks: int | None, gpus: list[int] | None) -> list[int]:

@@ -50,7 +50,7 @@ def estimate(scorer: Scorer, dtype: torch.dtype, device: torch.device, ranks: in
         state = sum(w.numel() * (trained if w.requires_grad else dtype.itemsize) for w in scorer.parameters())
         embeddings = sum(weight.numel() for weight in scorer.model.get_input_embeddings().parameters())
         room = _USABLE_SHARE * torch.cuda.get_device_properties(device).total_memory - state / ranks
-        room -= 12 * embeddings + 12 * LOGITS_PER_CHUNK["cuda"]
+        room -= 12 * embeddings + 20 * LOGITS_PER_CHUNK["cuda"]
     # Qwen3's and Llama's layers keep about 2.3 numbers for each row of their matrices.
     activations = 2.3 * dtype.itemsize * max(inner / layers / width, width)
     return Memory(room, layers, width * dtype.itemsize, activations, _FEWEST_PACK_TOKENS[device.type])
