@@ -108,7 +108,7 @@ def test_two_ranks_end_with_a_killed_driver_and_resume_to_the_weights_of_one(tin
     machine = {"ranks": 2, "micro_batch_tokens": 40, **OFTEN}
     job = job_of(tiny, manifest, tmp_path / "two", machine=machine, learning_rate=1e-3, step_tokens=1)
     job = replace(job, steps=[*job.steps, [0]])  # One rank has nothing to do in the last step.
-    script = "import pickle, sys; from mhrl.training.launch import run_job; run_job(*pickle.load(sys.stdin.buffer))"
+    script = "import pickle, sys, mhrl.training.launch as m; m.run_job(*pickle.load(sys.stdin.buffer))"
     with subprocess.Popen(
         [sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL
     ) as driver:
@@ -135,7 +135,8 @@ def test_two_ranks_end_with_a_killed_driver_and_resume_to_the_weights_of_one(tin
 @pytest.mark.slow
 def test_two_torchrun_nodes_train_lora_in_bf16_as_one_process_does(tiny, manifest, sandbox, tmp_path):
     """torchrun listens on every interface, so both nodes run in a network of their own."""
-    node = f"{shlex.quote(sys.executable)} -m torch.distributed.run --nnodes 2 --master-addr 127.0.0.1 --node-rank"
+    torchrun = shlex.join([sys.executable, "-m", "torch.distributed.run"])
+    node = f"{torchrun} --nnodes 2 --master-addr 127.0.0.1 --node-rank"
     both = f'{node} 1 "$@" & {node} 0 "$@" && wait $!'
     private = [
         sandbox.runtime.program,

@@ -69,7 +69,7 @@ def require_trainable(
             if (room := estimate(scorer, dtype, device, len(devices)).room) <= 0:
                 raise HostError(
                     f"Training {start.name} leaves no room for activations: each of {len(devices)} GPUs is "
-                    f"{-room / 1e9:.0f} GB short. Use more GPUs, or set lora_rank in [warm_start] and [train]."
+                    f"{-room / 1e9:.0f} GB short. Use more GPUs, or set lora_rank."
                 )
         del scorer
     release_memory()
