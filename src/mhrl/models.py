@@ -15,9 +15,11 @@ from safetensors import SafetensorError
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AttentionInterface,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     PreTrainedConfig,
     PreTrainedModel,
 )
@@ -55,8 +57,10 @@ def load_model(folder: Path) -> PreTrainedModel:
     logging.disable_progress_bar()
     config = load_config(folder)
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    # A model that also sees images is loaded whole, so that its checkpoints keep its architecture.
+    sees = config.get_text_config() is not config and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(
             folder,
             config=config,
             dtype=torch.float32,
@@ -136,6 +140,8 @@ def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
     size, extras = query.shape[-1], [options.get(name) for name in ("softcap", "s_aux", "position_bias")]
+    if (window := options.get("sliding_window")) and window < module.config.max_position_embeddings:
+        raise _NotPlainAttention
     fusable = size == value.shape[-1] and size % 8 == 0 and size <= 256
     if "attend" not in options or not fusable or any(each is not None for each in (attention_mask, *extras)):
         raise _NotPlainAttention

@@ -18,7 +18,7 @@ Precision = Literal["auto", "bf16", "fp32"]
 ToolFormat = Literal["hermes", "qwen3_coder"]
 """How a model writes a tool call, by vLLM's name for its parser: as JSON, or as tags."""
 _TOKENIZER = ["*token*.json", "tokenizer.model", "vocab.json", "merges.txt", "chat_template.*"]
-_COMPANIONS = ["generation_config.json", *_TOKENIZER]
+_COMPANIONS = ["generation_config.json", "*processor*.json", *_TOKENIZER]
 _PATTERNS = ["*.safetensors", "*.index.json", "config.json", *_COMPANIONS]
 
 

@@ -154,6 +154,18 @@ def test_two_torchrun_nodes_train_lora_in_bf16_as_one_process_does(tiny, manifes
 
 
 @pytest.mark.slow
+def test_ranks_with_unlike_memory_still_cut_each_step_alike(tiny, manifest, tmp_path):
+    (tmp_path / "unlike.py").write_text(
+        "import os, pathlib, sys\nfrom mhrl.training import memory, rank\n"
+        "memory._CPU_ROOM = 10_000_000 * int(os.environ['RANK']) + 1\nrank.main(pathlib.Path(sys.argv[-1]))"
+    )
+    rank = f"WORLD_SIZE=2 LOCAL_RANK=0 GLOO_SOCKET_IFNAME=lo {shlex.join([sys.executable, f'{tmp_path}/unlike.py'])}"
+    machine = {"launcher": ["sh", "-c", f'RANK=1 {rank} "$@" & RANK=0 {rank} "$@" && wait $!', "sh"]}
+    job = job_of(tiny, manifest, tmp_path / "two", machine=machine, learning_rate=1e-3)
+    assert_alike(run(job), run(replace(job, placement=Placement(), run=tmp_path / "one")), tiny)
+
+
+@pytest.mark.slow
 def test_an_error_in_a_rank_reaches_the_user_as_it_is(tiny, episodes, tmp_path):
     with pytest.raises(IntegrityError, match="disagree about the same weights"):
         run(job_of(tiny, manifest_of(episodes, tiny.key), tmp_path, machine={"ranks": 2}))

@@ -101,6 +101,12 @@ LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": 
         ("gemma2", {"attn_logit_softcapping": 0.1, "layer_types": ["full_attention"] * 2}, False),
         ("qwen3_next", {**EXPERTS, **LINEAR, "layer_types": ["linear_attention", "full_attention"]}, False),
         ("falcon_h1", MAMBA, False),
+        ("mixtral", {"sliding_window": 10, "layer_types": ["full_attention"] * 2}, False),
+        (
+            "llama4_text",
+            {"attention_chunk_size": 8, "intermediate_size_mlp": 32, "num_local_experts": 2},
+            False,
+        ),
         ("mamba", {}, False),
         ("bloom", {"head_dim": ...}, False),
         ("phi3", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 14}, False),

@@ -4,18 +4,21 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from helpers import manifest_of, stock_logprobs, stock_model, tokens
+from helpers import manifest_of, save_tiny_model, stock_logprobs, stock_model, tokens
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from training_jobs import TEMPERATURE, job_of, record_of, run, steps_of, weights_of
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from mhrl.credit.assign import assign
 from mhrl.credit.rules import load_rule
-from mhrl.errors import IntegrityError
+from mhrl.errors import InputError, IntegrityError
 from mhrl.training.loss import replay_loss
+from mhrl.training.preflight import require_trainable
 from mhrl.training.replay import Scorer
-from mhrl.training.settings import ReplaySettings
+from mhrl.training.settings import Placement, ReplaySettings
 from mhrl.training.steps import plan_steps, round_shares, token_weights
+from mhrl.weights import find_weights
 
 
 def episode_logprobs(folder, episodes):
@@ -52,6 +55,37 @@ def test_sft_raises_the_probability_of_what_it_imitates(tiny, episodes, manifest
     out = run(replace(job_of(tiny, manifest, tmp_path, learning_rate=1e-3, epochs=3), advantages=None))
     assert (episode_logprobs(out, episodes) > episode_logprobs(tiny.folder, episodes)).mean() > 0.9
     assert steps_of(out)["kl"].is_null().all()
+
+
+def test_sft_takes_episodes_that_were_sampled_at_temperature_0(tiny, episodes, tmp_path):
+    job = replace(job_of(tiny, manifest_of(episodes[:8], temperature=0.0), tmp_path), advantages=None)
+    assert record_of(run(job))["steps"] == len(job.steps) > 0
+
+
+def test_a_model_that_also_sees_images_keeps_its_architecture_and_its_vision_tower(tiny, manifest, tmp_path):
+    text = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+    text |= {"vocab_size": 43, "num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    text |= {f"linear_{part}_head_dim": 8 for part in ("key", "value")}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+    config = AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(base := tmp_path / "base")
+    (base / "preprocessor_config.json").write_text("{}")
+    job = job_of(replace(tiny, folder=base), manifest, tmp_path, learning_rate=1e-3)
+    out = run(replace(job, advantages=None, steps=[[0]]))
+    before, after = (load_file(folder / "model.safetensors") for folder in (base, out))
+    assert AutoConfig.from_pretrained(out).architectures == ["Qwen3_5ForConditionalGeneration"]
+    assert (out / "preprocessor_config.json").exists()
+    assert before.keys() == after.keys()
+    assert all(
+        torch.equal(before[name], after[name]) == ("visual" in name) for name in before if "mlp" in name
+    )
+
+
+def test_a_model_that_fails_in_bf16_is_found_by_the_preflight(tmp_path):
+    folder = save_tiny_model(tmp_path, ["a", "b"], "xglm", head_dim=..., ffn_dim=16)
+    require_trainable(find_weights(".", folder, "fp32"), [ReplaySettings()], Placement(), None)
+    with pytest.raises(InputError, match=r'fails a trial pass.*Try precision = "fp32"'):
+        require_trainable(find_weights(".", folder, "bf16"), [ReplaySettings()], Placement(), None)
 
 
 def test_a_lora_checkpoint_is_a_plain_model_whose_matrices_moved_by_that_rank(tiny, manifest, tmp_path):

@@ -21,7 +21,8 @@ from mhrl.training.job import RECORD_FILE, STEPS_FILE, Job, checkpoint_folder, j
 from mhrl.training.settings import OptimizerSettings
 from mhrl.training.steps import plan_steps, round_shares
 from mhrl.weights import Weights
-lazy from mhrl.training.launch import require_trainable, run_job
+lazy from mhrl.training.launch import run_job
+lazy from mhrl.training.preflight import require_trainable
 
 
 @dataclass

@@ -23,6 +23,12 @@ class Group:
             distributed.all_reduce(values)
         return values
 
+    def least(self, value: int) -> int:
+        values = torch.tensor(value, device=self.device)
+        if self.size > 1:
+            distributed.all_reduce(values, distributed.ReduceOp.MIN)
+        return int(values)
+
     def leaders(self, value: int) -> int:
         """The leader's value, once every rank has come here. Clocks and shared disks differ between hosts."""
         return int(self.total(torch.tensor(value * self.leads, device=self.device)))

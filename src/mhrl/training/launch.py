@@ -19,24 +19,24 @@ import torch
 
 from mhrl.errors import HostError, InputError
 from mhrl.files import staged_folder
-from mhrl.models import compute_dtype, load_model, release_memory
+from mhrl.models import release_memory
 from mhrl.progress import Progress
 from mhrl.training.group import Group
 from mhrl.training.job import RECORD_FILE, Job, checkpoint_folder
-from mhrl.training.learner import add_adapters
-from mhrl.training.memory import estimate
 from mhrl.training.rank import ERROR, JOB, PROGRESS
-from mhrl.training.replay import Scorer
-from mhrl.training.settings import OptimizerSettings, Placement
+from mhrl.training.settings import Placement
 from mhrl.training.trainer import train
-from mhrl.weights import Weights
 
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 def run_job(job: Job, gpus: list[int] | None, progress: Progress) -> None:
     """`gpus` are positions among the visible GPUs, by default all of them."""
-    devices = [] if job.placement.launcher else _devices(job.placement.ranks, gpus)
+    devices = local_devices(job.placement, gpus)
+    for left in job.run.glob("checkpoints/.*.partial"):  # By a run that was killed.
+        shutil.rmtree(left, ignore_errors=True)
+    for left in job.run.glob("references/.*.partial"):
+        left.unlink()
     with staged_folder(checkpoint_folder(job.run, job.key)) as out:
         if len(devices) == 1:
             with torch.cuda.device(devices[0] if torch.cuda.is_available() else -1):
@@ -53,29 +53,11 @@ def run_job(job: Job, gpus: list[int] | None, progress: Progress) -> None:
         shutil.rmtree(parent, ignore_errors=True)
 
 
-def require_trainable(
-    start: Weights, stages: list[OptimizerSettings], placement: Placement, gpus: list[int] | None
-) -> None:
-    """What can be known of training before days are spent on collecting for it."""
-    if placement.launcher and not shutil.which(placement.launcher[0]):
-        raise InputError(f"machine.launcher cannot start: there is no program {placement.launcher[0]!r}.")
-    devices = [] if placement.launcher else _devices(placement.ranks, gpus)
-    for rank in {settings.lora_rank for settings in stages}:
-        scorer = Scorer(load_model(start.folder))
-        if rank:
-            add_adapters(scorer.model, rank, 0)
-        if devices and torch.cuda.is_available():
-            dtype, device = compute_dtype(start.precision), torch.device("cuda", devices[0])
-            if (room := estimate(scorer, dtype, device, len(devices)).room) <= 0:
-                raise HostError(
-                    f"Training {start.name} leaves no room for activations: each of {len(devices)} GPUs is "
-                    f"{-room / 1e9:.0f} GB short. Use more GPUs, or set lora_rank."
-                )
-        del scorer
-    release_memory()
-
-
-def _devices(ranks: int | None, gpus: list[int] | None) -> list[int]:
+def local_devices(placement: Placement, gpus: list[int] | None) -> list[int]:
+    """One for each rank that is started here."""
+    if placement.launcher:
+        return []
+    ranks = placement.ranks
     if not (visible := torch.cuda.device_count()):
         return list(range(ranks or 1))
     chosen = gpus or list(range(visible))

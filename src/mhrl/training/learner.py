@@ -1,7 +1,9 @@
 """A model that is ready to train: fp32 weights and their optimizer, on one device or sharded over several."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,7 +25,6 @@ from mhrl.training.settings import OptimizerSettings
 from mhrl.weights import Weights
 
 _LORA_ALPHA = 32
-_IDLE = lay_out({0: (np.zeros(2, np.int32), 1)})
 
 
 class Learner:
@@ -36,16 +37,18 @@ class Learner:
         longest_call: int,
         pack_tokens: int | None = None,
     ) -> None:
-        self.group, self._settings, self._dtype = group, settings, compute_dtype(start.precision)
-        self.scorer = scorer = Scorer(model := load_model(start.folder))
-        if settings.lora_rank:
-            add_adapters(model, settings.lora_rank, seed)
-        round_weights((weight for weight in model.parameters() if not weight.requires_grad), self._dtype)
-        self.memory = memory = estimate(scorer, self._dtype, group.device, group.size)
-        inner = sum(weight.numel() for layer in scorer.layers for weight in layer.parameters())
-        crossover = max(1, inner / (2 * model.config.get_text_config().hidden_size * memory.layers))
+        # Each rank cuts every step for itself, so ranks on unlike machines must agree on what decides that.
+        self.group, self._settings = group, settings
+        rounded = group.least(int(compute_dtype(start.precision) == torch.bfloat16))
+        self._dtype = torch.bfloat16 if rounded else torch.float32
+        self.scorer = scorer = prepare(start, settings.lora_rank, seed, self._dtype)
+        model, config = scorer.model, scorer.model.config.get_text_config()
+        memory = estimate(scorer, self._dtype, group.device, group.size)
+        self.memory = memory = replace(memory, room=group.least(int(memory.room)))
         tokens = (pack_tokens or memory.pack_tokens(longest_call)) if scorer.trees else 0
-        self.schedule = Schedule(tokens, group.size, crossover, alone=varies_with_length(model))
+        self.schedule = Schedule(tokens, group.size, scorer.layer_rows / 2, alone=varies_with_length(model))
+        # Not token 0: a padding token's embedding can be zero, and its gradient then NaN.
+        self._idle = lay_out({0: (np.full(2, config.vocab_size // 2, np.int32), 1)})
         if group.size == 1:
             scorer.to(group.device)
         else:
@@ -71,7 +74,7 @@ class Learner:
                     # Another layout's own attention may keep far more than the estimate.
                     plan = self.memory.plan(len(pack.tokens)) if self.scorer.trees else (self.memory.layers,)
                     yield pack, self.scorer(pack, temperature, *plan)
-                elif (nothing := 0 * self.scorer(_IDLE, temperature).sum()).requires_grad:
+                elif (nothing := 0 * self.scorer(self._idle, temperature).sum()).requires_grad:
                     nothing.backward()  # The other ranks need this one's shard of each layer.
 
     def update(self) -> float:
@@ -102,9 +105,23 @@ class Learner:
     def _shard(self) -> None:
         mesh = init_device_mesh(self.group.device.type, (self.group.size,))
         policy = MixedPrecisionPolicy(self._dtype, torch.float32, cast_forward_inputs=False)
+        uses = Counter(weight for _, weight in self.scorer.named_parameters(remove_duplicate=False))
         for layer in reversed(self.scorer.layers):
-            fully_shard(layer, mesh=mesh, mp_policy=policy)
+            if all(uses[weight] == 1 for weight in layer.parameters()):  # Shared weights stay with the root.
+                fully_shard(layer, mesh=mesh, mp_policy=policy)
         self._sharded = fully_shard(self.scorer, mesh=mesh, mp_policy=policy)
+
+
+def prepare(start: Weights, lora_rank: int | None, seed: int, dtype: torch.dtype) -> Scorer:
+    """On the CPU. What is not to be trained is frozen, and rounded for good."""
+    scorer = Scorer(model := load_model(start.folder))
+    if lora_rank:
+        add_adapters(model, lora_rank, seed)
+    for name, part in model.named_modules():
+        if name.endswith(("visual", "_tower", "vision_model")):
+            part.requires_grad_(False)
+    round_weights((weight for weight in model.parameters() if not weight.requires_grad), dtype)
+    return scorer
 
 
 def add_adapters(model: PreTrainedModel, rank: int, seed: int) -> LoraModel:

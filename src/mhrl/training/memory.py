@@ -42,7 +42,6 @@ class Memory:
 
 def estimate(scorer: Scorer, dtype: torch.dtype, device: torch.device, ranks: int) -> Memory:
     width, layers = scorer.model.config.get_text_config().hidden_size, max(1, len(scorer.layers))
-    inner = sum(weight.numel() for layer in scorer.layers for weight in layer.parameters())
     room = float(_CPU_ROOM)
     if device.type == "cuda":
         # A trained weight has its gradient and two moments, and in one process a rounded copy.
@@ -52,5 +51,5 @@ def estimate(scorer: Scorer, dtype: torch.dtype, device: torch.device, ranks: in
         room = _USABLE_SHARE * torch.cuda.get_device_properties(device).total_memory - state / ranks
         room -= 12 * embeddings + 20 * LOGITS_PER_CHUNK["cuda"]
     # Qwen3's and Llama's layers keep about 2.3 numbers for each row of their matrices.
-    activations = 2.3 * dtype.itemsize * max(inner / layers / width, width)
+    activations = 2.3 * dtype.itemsize * scorer.layer_rows
     return Memory(room, layers, width * dtype.itemsize, activations, _FEWEST_PACK_TOKENS[device.type])

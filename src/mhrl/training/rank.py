@@ -59,6 +59,9 @@ def _join(meeting: Path) -> Group:
 
 def _end_with_driver(descriptor: int) -> None:
     fcntl.flock(descriptor, fcntl.LOCK_SH)
+    print(
+        "The run has ended, or this disk's locks do not reach between machines.", file=sys.stderr, flush=True
+    )
     os._exit(1)
 
 

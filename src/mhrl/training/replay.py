@@ -53,7 +53,7 @@ class Scorer(torch.nn.Module):
 
         def score(hidden_re: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
             logits = self._head(kind(last_hidden_state=hidden_re[None]))
-            return log_probabilities(logits, temperature)[rows, targets]
+            return log_probabilities(logits, temperature or 1)[rows, targets]
 
         rows_r, row_of_n = np.unique(pack.rows, return_inverse=True)
         size = max(
@@ -83,7 +83,19 @@ class Scorer(torch.nn.Module):
 
     @property
     def _decoder(self) -> torch.nn.Module:
-        return cast(torch.nn.Module, cast(PreTrainedModel, self.model.base_model).get_decoder())
+        decoder = cast(PreTrainedModel, self.model.base_model).get_decoder()
+        if decoder is self.model:  # Llama 4 misnames its base model in transformers 5.27.
+            return next(self.model.children())
+        return cast(torch.nn.Module, decoder)
+
+    @property
+    def layer_rows(self) -> float:
+        """The weights that a token meets in a layer, over the hidden size. Experts count as they are chosen."""
+        config = self.model.config.get_text_config()
+        chosen = getattr(config, "num_experts_per_tok", None)
+        weights = [weight for layer in self.layers for weight in layer.parameters()]
+        met = sum(w.numel() * (min(1, chosen / len(w)) if chosen and w.ndim == 3 else 1) for w in weights)
+        return float(max(config.hidden_size, met / max(1, len(self.layers)) / config.hidden_size))
 
     def _indices(self, values: np.ndarray) -> Tensor:
         return torch.tensor(values, dtype=torch.long).to(self.model.device, non_blocking=True)
