@@ -159,7 +159,8 @@ def test_ranks_with_unlike_memory_still_cut_each_step_alike(tiny, manifest, tmp_
         "import os, pathlib, sys\nfrom mhrl.training import memory, rank\n"
         "memory._CPU_ROOM = 10_000_000 * int(os.environ['RANK']) + 1\nrank.main(pathlib.Path(sys.argv[-1]))"
     )
-    rank = f"WORLD_SIZE=2 LOCAL_RANK=0 GLOO_SOCKET_IFNAME=lo {shlex.join([sys.executable, f'{tmp_path}/unlike.py'])}"
+    program = shlex.join([sys.executable, f"{tmp_path}/unlike.py"])
+    rank = f"WORLD_SIZE=2 LOCAL_RANK=0 GLOO_SOCKET_IFNAME=lo {program}"
     machine = {"launcher": ["sh", "-c", f'RANK=1 {rank} "$@" & RANK=0 {rank} "$@" && wait $!', "sh"]}
     job = job_of(tiny, manifest, tmp_path / "two", machine=machine, learning_rate=1e-3)
     assert_alike(run(job), run(replace(job, placement=Placement(), run=tmp_path / "one")), tiny)

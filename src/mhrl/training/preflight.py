@@ -1,6 +1,7 @@
 """What can be known of training before days are spent on collecting for it."""
 
 import shutil
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from mhrl.weights import Weights
 
 
 def require_trainable(
-    start: Weights, stages: list[OptimizerSettings], placement: Placement, gpus: list[int] | None
+    start: Weights, stages: Sequence[OptimizerSettings], placement: Placement, gpus: list[int] | None
 ) -> None:
     if placement.launcher and not shutil.which(placement.launcher[0]):
         raise InputError(f"machine.launcher cannot start: there is no program {placement.launcher[0]!r}.")

@@ -85,12 +85,12 @@ class Scorer(torch.nn.Module):
     def _decoder(self) -> torch.nn.Module:
         decoder = cast(PreTrainedModel, self.model.base_model).get_decoder()
         if decoder is self.model:  # Llama 4 misnames its base model in transformers 5.27.
-            return next(self.model.children())
+            decoder = next(self.model.children())
         return cast(torch.nn.Module, decoder)
 
     @property
     def layer_rows(self) -> float:
-        """The weights that a token meets in a layer, over the hidden size. Experts count as they are chosen."""
+        """The weights that a token meets in a layer, over the hidden size. Only its own experts count."""
         config = self.model.config.get_text_config()
         chosen = getattr(config, "num_experts_per_tok", None)
         weights = [weight for layer in self.layers for weight in layer.parameters()]
