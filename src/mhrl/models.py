@@ -95,7 +95,7 @@ def adopt_attend(model: PreTrainedModel) -> bool:
     if set(kinds) != {"full_attention"} or varies_with_length(model) or not model.is_backend_compatible():
         return False
     positions, branch, layers = torch.tensor([0, 1, 2, 3, 4, 5, 2, 3]), [0, 1, 6, 7], []
-    tokens, visible = torch.arange(8) * (config.vocab_size // 9), torch.ones(8, 8).tril().bool()
+    tokens, visible = torch.arange(1, 9) * config.vocab_size // 9, torch.ones(8, 8).tril().bool()
     visible[6:, 2:6] = False
 
     def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -18,7 +17,7 @@ from mhrl.errors import InputError
 from mhrl.models import compute_dtype, load_model, round_weights, varies_with_length
 from mhrl.training.group import Group
 from mhrl.training.memory import estimate
-from mhrl.training.packing import Pack, Record, lay_out
+from mhrl.training.packing import Pack, Record
 from mhrl.training.replay import Scorer
 from mhrl.training.schedule import Schedule
 from mhrl.training.settings import OptimizerSettings
@@ -42,13 +41,11 @@ class Learner:
         rounded = group.least(int(compute_dtype(start.precision) == torch.bfloat16))
         self._dtype = torch.bfloat16 if rounded else torch.float32
         self.scorer = scorer = prepare(start, settings.lora_rank, seed, self._dtype)
-        model, config = scorer.model, scorer.model.config.get_text_config()
+        model = scorer.model
         memory = estimate(scorer, self._dtype, group.device, group.size)
         self.memory = memory = replace(memory, room=group.least(int(memory.room)))
         tokens = (pack_tokens or memory.pack_tokens(longest_call)) if scorer.trees else 0
         self.schedule = Schedule(tokens, group.size, scorer.layer_rows / 2, alone=varies_with_length(model))
-        # Not token 0: a padding token's embedding can be zero, and its gradient then NaN.
-        self._idle = lay_out({0: (np.full(2, config.vocab_size // 2, np.int32), 1)})
         if group.size == 1:
             scorer.to(group.device)
         else:
@@ -74,7 +71,7 @@ class Learner:
                     # Another layout's own attention may keep far more than the estimate.
                     plan = self.memory.plan(len(pack.tokens)) if self.scorer.trees else (self.memory.layers,)
                     yield pack, self.scorer(pack, temperature, *plan)
-                elif (nothing := 0 * self.scorer(self._idle, temperature).sum()).requires_grad:
+                elif (nothing := 0 * self.scorer(self.scorer.trial_pack(), temperature).sum()).requires_grad:
                     nothing.backward()  # The other ranks need this one's shard of each layer.
 
     def update(self) -> float:

@@ -3,7 +3,6 @@
 import shutil
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 
 from mhrl.errors import HostError, InputError
@@ -11,7 +10,6 @@ from mhrl.models import compute_dtype, release_memory, round_weights
 from mhrl.training.launch import local_devices
 from mhrl.training.learner import prepare
 from mhrl.training.memory import estimate
-from mhrl.training.packing import lay_out
 from mhrl.training.settings import OptimizerSettings, Placement
 from mhrl.weights import Weights
 
@@ -33,7 +31,7 @@ def _try(start: Weights, lora_rank: int | None, gpus: list[int]) -> None:
     try:
         scorer = prepare(start, lora_rank, 0, dtype)
         round_weights(scorer.parameters(), dtype)
-        scorer(lay_out({0: (np.arange(5, dtype=np.int32), 2)}), 1.0)
+        scorer(scorer.trial_pack(), 1.0)
     except (RuntimeError, AttributeError, LookupError, TypeError) as error:
         remedies = ['precision = "fp32"'] * (dtype != torch.float32) + ["no lora_rank"] * bool(lora_rank)
         hint = f" Try {' or '.join(remedies)}." if remedies else ""

@@ -100,10 +100,14 @@ class Scorer(torch.nn.Module):
     def _indices(self, values: np.ndarray) -> Tensor:
         return torch.tensor(values, dtype=torch.long).to(self.model.device, non_blocking=True)
 
+    def trial_pack(self) -> Pack:
+        """It avoids token 0: a padding token's embedding can be zero, and its gradient then NaN."""
+        words = self.model.config.get_text_config().vocab_size
+        return lay_out({0: (np.arange(4, 9, dtype=np.int32) * words // 9, 2)})
+
     @torch.no_grad()
     def _check(self) -> None:
-        tokens = np.arange(5, dtype=np.int32)
-        pack = lay_out({0: (tokens, 2)})
+        pack = self.trial_pack()
         attend = {"attend": TreeAttention(pack, False)} if self.trees else {}
         logits = self.model(input_ids=self._indices(pack.tokens)[None], use_cache=False, **attend).logits[0]
         expected, got = log_probabilities(logits, 1.0)[pack.rows, pack.targets], self(pack, 1.0)
