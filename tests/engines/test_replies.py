@@ -18,7 +18,7 @@ from mhrl.engines.settings import EngineSettings
 from mhrl.engines.template import Template
 from mhrl.episode import Call
 from mhrl.harnesses.script import say, use
-from mhrl.training.packing import pack
+from mhrl.training.schedule import Schedule
 from mhrl.weights import find_weights
 
 PROPERTIES = {"command": {"type": "string"}, "seconds": {"type": "integer"}}
@@ -145,7 +145,7 @@ def test_each_sampled_token_is_trained_once_behind_the_prompt_that_it_really_had
     )
 
     manifest = manifest_of([("task", "harness", 1, calls)])
-    (batch,) = pack({number: manifest.tokens(number) for number in range(4)}, 1 << 20)
+    (batch,) = Schedule(1 << 20).packs(manifest.records([0, 1, 2, 3]), 0)
     assert batch.targets.tolist() == [token for call in batch.calls for token in calls[call].sampled]
     for number, call in enumerate(calls):
         assert manifest.tokens(number)[0].tolist() == [*call.prompt, *call.sampled]
@@ -163,7 +163,7 @@ def test_calls_that_cannot_be_trained_on_are_counted_and_a_long_one_is_never_cut
     summary, length = manifest.summary(), len(tokens.prompt) + len(tokens.sampled)
     assert (summary["calls"], summary["untrained_calls"], summary["episodes_without_calls"]) == (1, 3, 1)
     assert summary["longest_call_tokens"] == length
-    assert [len(batch.tokens) for batch in pack({0: manifest.tokens(0)}, 10)] == [length - 1]
+    assert [len(batch.tokens) for batch in Schedule(10).packs(manifest.records([0]), 0)] == [length - 1]
 
 
 def test_a_stop_string_ends_the_reply_and_its_tokens_stay_in_the_ids(qwen, complete):
