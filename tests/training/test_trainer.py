@@ -57,9 +57,13 @@ def test_sft_raises_the_probability_of_what_it_imitates(tiny, episodes, manifest
     assert steps_of(out)["kl"].is_null().all()
 
 
-def test_sft_takes_episodes_that_were_sampled_at_temperature_0(tiny, episodes, tmp_path):
-    job = replace(job_of(tiny, manifest_of(episodes[:8], temperature=0.0), tmp_path), advantages=None)
-    assert record_of(run(job))["steps"] == len(job.steps) > 0
+@pytest.mark.parametrize("temperature", [0.0, 0.6])
+def test_sft_is_plain_likelihood_at_any_sampling_temperature(tiny, episodes, tmp_path, temperature):
+    job = job_of(tiny, manifest_of(episodes[:8], temperature=temperature), tmp_path)
+    (loss,) = steps_of(run(replace(job, advantages=None, steps=[[0]])))["loss"]
+    assert loss == pytest.approx(
+        -stock_logprobs(stock_model(tiny.folder), episodes[0][3][0]).mean().item(), rel=1e-5
+    )
 
 
 def test_a_model_that_also_sees_images_keeps_its_architecture_and_its_vision_tower(tiny, manifest, tmp_path):

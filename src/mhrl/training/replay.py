@@ -53,7 +53,7 @@ class Scorer(torch.nn.Module):
 
         def score(hidden_re: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
             logits = self._head(kind(last_hidden_state=hidden_re[None]))
-            return log_probabilities(logits, temperature or 1)[rows, targets]
+            return log_probabilities(logits, temperature)[rows, targets]
 
         rows_r, row_of_n = np.unique(pack.rows, return_inverse=True)
         size = max(

@@ -86,7 +86,9 @@ def accumulate_gradient(
 ) -> list[float]:
     group, by_call = learner.group, token_weights(manifest, step)
     sums = torch.zeros(SUMS, dtype=torch.float64, device=group.device)
-    for pack, logprobs in learner.passes(manifest.records(step), manifest.temperature):
+    # Only a ratio to recorded probabilities needs the temperature that they were sampled at.
+    temperature = 1.0 if objective is imitation else manifest.temperature
+    for pack, logprobs in learner.passes(manifest.records(step), temperature):
         weights = _beside(logprobs, np.repeat([by_call[call] for call in pack.calls], pack.counts))
         terms = objective(pack, logprobs)
         # Sharding averages the ranks' gradients, and each of these is a part of a sum.
