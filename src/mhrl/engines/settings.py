@@ -62,3 +62,11 @@ class Serving(Settings):
     servers_key_variable: KeyVariable | None = None
     outage_s: float = Field(600, gt=0)
     """How long a server's outage is waited out."""
+
+
+def gpu_positions(gpus: list[int] | None, visible: int) -> list[int]:
+    """`machine.gpus`, checked against how many GPUs are visible. By default all of them."""
+    positions = gpus or list(range(visible))
+    if len(set(positions)) < len(positions) or any(position >= visible for position in positions):
+        raise InputError(f"machine.gpus should be distinct positions among the {visible} visible GPUs.")
+    return positions

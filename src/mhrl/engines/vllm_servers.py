@@ -16,7 +16,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from mhrl.engines.http import Server, read_key
-from mhrl.engines.settings import EngineSettings, Serving
+from mhrl.engines.settings import EngineSettings, Serving, gpu_positions
 from mhrl.errors import HostError, InputError, Paused
 from mhrl.loop import block_on
 from mhrl.weights import Weights, chat_template, tool_format
@@ -74,9 +74,7 @@ def vllm_servers(weights: Weights, engine: EngineSettings, serving: Serving) -> 
 
 def replica_gpus(serving: Serving, visible: list[str]) -> list[list[str]]:
     """With no GPU there is one replica, for a build of vLLM that needs none."""
-    positions, size = serving.gpus or range(len(visible)), serving.tensor_parallel
-    if len(set(positions)) < len(positions) or any(position >= len(visible) for position in positions):
-        raise InputError(f"machine.gpus should be distinct positions among the {len(visible)} visible GPUs.")
+    positions, size = gpu_positions(serving.gpus, len(visible)), serving.tensor_parallel
     if len(positions) % size:
         raise InputError(f"machine.tensor_parallel is {size}, which does not divide {len(positions)} GPUs.")
     chosen = [visible[position] for position in positions]

@@ -17,6 +17,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 
+from mhrl.engines.settings import gpu_positions
 from mhrl.errors import HostError, InputError
 from mhrl.files import staged_folder
 from mhrl.models import release_memory
@@ -60,9 +61,7 @@ def local_devices(placement: Placement, gpus: list[int] | None) -> list[int]:
     ranks = placement.ranks
     if not (visible := torch.cuda.device_count()):
         return list(range(ranks or 1))
-    chosen = gpus or list(range(visible))
-    if len(set(chosen)) < len(chosen) or max(chosen) >= visible:
-        raise InputError(f"machine.gpus should be distinct positions among the {visible} visible GPUs.")
+    chosen = gpu_positions(gpus, visible)
     if (ranks or 0) > len(chosen):
         raise InputError(f"machine.ranks is {ranks}, but each rank needs one of the {len(chosen)} GPUs.")
     return chosen[:ranks]
