@@ -37,6 +37,21 @@ class Ending(StrEnum):
     HARNESS_ERROR = "harness_error"
 
 
+class Action(StrEnum):
+    """What a turn did, in the paper's order of priority: a turn's primary label is the first that applies."""
+
+    SUBMIT = "submit"
+    EDIT = "edit"
+    WRITE = "write"
+    TEST = "test"
+    RUN = "run"
+    SEARCH = "search"
+    INSPECT = "inspect"
+    VERSION_CONTROL = "version_control"
+    PLAN = "plan"
+    OTHER = "other"
+
+
 @dataclass(frozen=True)
 class Tokens:
     """One call as the engine saw it."""

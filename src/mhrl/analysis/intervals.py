@@ -9,6 +9,7 @@ from scipy.special import stdtrit
 
 Floats = NDArray[np.float64]
 
+ALPHA = 0.05
 DRAWS = 10_000
 DRAWS_AT_ONCE = 500
 BOOTSTRAP_FROM = 30
@@ -27,7 +28,7 @@ class Interval:
         return 2.80 * (self.high - self.low) / 3.92
 
 
-def paired_interval(differences: Floats, attempts: float) -> Interval:
+def paired_interval(differences: Floats, attempts: float, alpha: float = ALPHA) -> Interval:
     """An interval for the mean of per-task differences in solve rate, each from `attempts` per arm.
 
     The bootstrap only ever sees the values that occurred. Where nearly all tasks share one difference,
@@ -36,8 +37,8 @@ def paired_interval(differences: Floats, attempts: float) -> Interval:
     differences = differences.round(12)
     _, counts = np.unique(differences, return_counts=True)
     if len(differences) - counts.max() >= BOOTSTRAP_FROM:
-        return bootstrap_interval(differences, np.ones(len(differences)))
-    padded = t_interval(np.append(differences, [1 / attempts, -1 / attempts]))
+        return bootstrap_interval(differences, np.ones(len(differences)), alpha)
+    padded = t_interval(np.append(differences, [1 / attempts, -1 / attempts]), alpha)
     return Interval(max(padded.low, -1.0), min(padded.high, 1.0), "adjusted_t")
 
 
@@ -49,12 +50,12 @@ def ratio_interval(totals: Floats, sizes: Floats) -> Interval:
     return t_interval(ratio + (totals - ratio * sizes) / sizes.mean())
 
 
-def t_interval(values: Floats) -> Interval:
-    margin = stdtrit(len(values) - 1, 0.975) * values.std(ddof=1) / np.sqrt(len(values))
+def t_interval(values: Floats, alpha: float = ALPHA) -> Interval:
+    margin = stdtrit(len(values) - 1, 1 - alpha / 2) * values.std(ddof=1) / np.sqrt(len(values))
     return Interval(float(values.mean() - margin), float(values.mean() + margin), "t")
 
 
-def bootstrap_interval(totals: Floats, sizes: Floats) -> Interval:
+def bootstrap_interval(totals: Floats, sizes: Floats, alpha: float = ALPHA) -> Interval:
     """The seeded percentile bootstrap of Σ totals / Σ sizes over tasks.
 
     Resampling tasks is the same as drawing how often each distinct task value recurs. Most tasks tie, so that
@@ -70,5 +71,7 @@ def bootstrap_interval(totals: Floats, sizes: Floats) -> Interval:
         ]
     )
     # Thirds and sixths do not cancel exactly, and a bound of 1e-13 must not pass for "above zero".
-    low, high = np.sort(sign * np.percentile(sums[:, 0] / sums[:, 1], [2.5, 97.5])).round(10) + 0.0
+    low, high = (
+        np.sort(sign * np.quantile(sums[:, 0] / sums[:, 1], [alpha / 2, 1 - alpha / 2])).round(10) + 0.0
+    )
     return Interval(float(low), float(high), "bootstrap")

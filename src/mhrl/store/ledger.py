@@ -4,10 +4,11 @@ It uses a rollback journal, because WAL is unsafe on NFS and Lustre. Token ids a
 so a prompt that many calls share is stored once.
 """
 
+import itertools
 import json
 import sqlite3
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from compression import zstd
 from contextlib import closing, contextmanager
 from dataclasses import astuple, dataclass
@@ -225,10 +226,16 @@ class Ledger:
         query = (
             f"SELECT {', '.join(columns)} FROM plan LEFT JOIN episodes ON episode = key ORDER BY plan.rowid"
         )
-        rows = self._database.execute(query).fetchall()
-        table = pl.DataFrame(rows, {**_PLANNED, **_RECORDED}, orient="row")
+        table = self._table(query, {**_PLANNED, **_RECORDED})
         rewards = {verdict.value: verdict.reward for verdict in Verdict}
         return table.with_columns(reward=pl.col("verdict").replace_strict(rewards, return_dtype=pl.Float64))
+
+    def failures(self) -> pl.DataFrame:
+        """The `episode` and `reason` of every infrastructure error, retried or not."""
+        return self._table("SELECT * FROM failures", dict.fromkeys(["episode", "reason"], pl.String))
+
+    def has_stage(self, stage: str) -> bool:
+        return bool(self._row("SELECT 1 FROM episodes WHERE stage = ?", stage))
 
     def fact(self, name: str) -> Any:
         row = self._row("SELECT value FROM facts WHERE name = ?", name)
@@ -240,6 +247,12 @@ class Ledger:
 
     def _row(self, query: str, *values: object) -> Any:
         return self._database.execute(query, values).fetchone()
+
+    def _table(self, query: str, schema: Mapping[str, type[pl.DataType]]) -> pl.DataFrame:
+        parts = itertools.batched(self._database.execute(query), 20_000, strict=False)
+        return pl.concat(
+            [pl.DataFrame(schema=schema), *(pl.DataFrame(p, schema, orient="row") for p in parts)]
+        )
 
 
 def _pack_transcript(calls: Sequence[Call]) -> bytes:

@@ -13,6 +13,7 @@ from mhrl.errors import InputError, IntegrityError
 from mhrl.keys import bytes_key, content_key
 from mhrl.report.curves import thinned
 from mhrl.store.manifest import Manifest
+from mhrl.store.run import save_advantages
 from mhrl.study.campaign import Campaign
 from mhrl.study.corpora import Corpora
 from mhrl.study.design import Design
@@ -76,6 +77,9 @@ class Arms:
             key = content_key(
                 weights.key, corpus.key, study.train.model_dump(), seed, harnesses, rounds, credited
             )
+            if not self.campaign.dry:
+                episodes = corpus.episodes.with_columns(advantage=advantages).filter(replayed, "kept")
+                save_advantages(self.campaign.runner.ledger, key, episodes)
             steps = plan_steps(corpus, study.train, seed, harnesses, shares[number - 1])
             job = self._job(name, key, start, corpus, study.train, steps)
             job = replace(job, seed=seed, advantages=advantages, earlier=tuple(earlier), rounds=rounds)
