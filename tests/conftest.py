@@ -8,6 +8,7 @@ import containers
 import pytest
 from helpers import calc_task, save_tiny_model
 from hypothesis import HealthCheck, settings
+from playwright.sync_api import sync_playwright
 
 from mhrl.gateway.settings import EpisodeSettings
 from mhrl.harnesses.registry import get_harness
@@ -53,6 +54,19 @@ def sandbox():
 def require(program):
     if not shutil.which(program):
         pytest.skip(f"{program} is not installed")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """Chromium. While it is open, playwright's loop counts as running in this thread and `asyncio.run` fails,
+    so it is closed after each module.
+    """
+    require("chromium")
+    quiet = ["background-networking", "component-update", "sync", "quic"]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(
+            executable_path=shutil.which("chromium"), args=[f"--disable-{name}" for name in quiet]
+        )
 
 
 @contextmanager
