@@ -14,6 +14,7 @@ from pydantic import AfterValidator, Field, ValidationInfo
 from mhrl.engines.engine import Chat
 from mhrl.episode import Message
 from mhrl.harnesses.guest.relay import PORT
+from mhrl.harnesses.meanings import Meanings
 from mhrl.harnesses.solution import Solution
 from mhrl.keys import content_key
 from mhrl.sandbox import tools
@@ -123,7 +124,7 @@ class Harness(Settings):
 
     @cached_property
     def key(self) -> str:
-        settings = self.model_dump(exclude={"path", "environment"})
+        settings = self.model_dump(exclude={"path", "environment", "actions"})
         return content_key(self.program, self.revision, self.release, settings)
 
     def install(self, sandbox: Sandbox) -> list[Mount]:
@@ -135,6 +136,10 @@ class Harness(Settings):
 
     def is_side_call(self, chat: Chat) -> bool:
         return False
+
+    def meanings(self) -> Meanings:
+        """What its tools mean as actions. With none, its turns are not labelled."""
+        return {}
 
     def reference(self, solution: Solution, chat: Chat) -> Message:
         """The reference policy's reply to a call that is a step."""

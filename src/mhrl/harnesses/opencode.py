@@ -6,8 +6,9 @@ import platform
 from pydantic import Field
 
 from mhrl.engines.engine import Chat
-from mhrl.episode import Message
+from mhrl.episode import Action, Message
 from mhrl.harnesses.harness import MODEL, URL, Job, Launch, Packaged, Version
+from mhrl.harnesses.meanings import NO_TOOL, Meanings, shell
 from mhrl.harnesses.packages import NPM, npm_install
 from mhrl.harnesses.script import DONE, next_of, say, use
 from mhrl.harnesses.solution import Solution
@@ -43,6 +44,17 @@ class OpenCode(Packaged):
             {"stdin": job.statement, "~/.config/opencode/opencode.json": json.dumps(config)},
             {f"OPENCODE_DISABLE_{feature}": "1" for feature in _OFF},
         )
+
+    def meanings(self) -> Meanings:
+        return {
+            "bash": shell,
+            **dict.fromkeys(["edit", "apply_patch"], Action.EDIT),
+            "write": Action.WRITE,
+            **dict.fromkeys(["glob", "grep"], Action.SEARCH),
+            "read": Action.INSPECT,
+            **dict.fromkeys(["todowrite", "plan_exit"], Action.PLAN),
+            NO_TOOL: Action.SUBMIT,
+        }
 
     def reference(self, solution: Solution, chat: Chat) -> Message:
         return next_of(

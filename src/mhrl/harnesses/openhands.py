@@ -6,8 +6,9 @@ from pathlib import Path
 from pydantic import Field
 
 from mhrl.engines.engine import Chat
-from mhrl.episode import Message
+from mhrl.episode import Action, Message
 from mhrl.harnesses.harness import MODEL, PATIENCE_S, URL, Job, Launch, Packaged, Version
+from mhrl.harnesses.meanings import NO_TOOL, Arguments, Meanings, editor, shell
 from mhrl.harnesses.packages import VENV, pip_install
 from mhrl.harnesses.script import DONE, next_of, use
 from mhrl.harnesses.solution import Solution
@@ -50,9 +51,22 @@ class OpenHands(Packaged):
             },
         )
 
+    def meanings(self) -> Meanings:
+        return {
+            **dict.fromkeys(["bash", "terminal"], _terminal),
+            "file_editor": editor,
+            **dict.fromkeys(["task_tracker", "think"], Action.PLAN),
+            **dict.fromkeys(["finish", NO_TOOL], Action.SUBMIT),
+        }
+
     def reference(self, solution: Solution, chat: Chat) -> Message:
         shell = "terminal" if any(tool["function"]["name"] == "terminal" for tool in chat.tools) else "bash"
         return next_of([use(shell, command=solution.typed_command()), use("finish", message=DONE)], chat)
+
+
+def _terminal(arguments: Arguments) -> set[Action]:
+    """Keys sent to a running program are no command."""
+    return set() if arguments.get("is_input") in (True, "true") else shell(arguments)
 
 
 def _move_template_caches(venv: Path) -> None:

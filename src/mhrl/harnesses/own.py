@@ -5,11 +5,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import Field, JsonValue, model_validator
+from pydantic import AfterValidator, Field, JsonValue, model_validator
 
 from mhrl.engines.engine import Chat
-from mhrl.episode import Message
+from mhrl.episode import Action, Message
+from mhrl.errors import suggest
 from mhrl.harnesses.harness import OPENAI_VARIABLES, External, HostPath, Job, Launch, Text, matching
+from mhrl.harnesses.meanings import NO_TOOL, Meaning, Meanings, editor, shell, shell_block
 from mhrl.harnesses.packages import NODE, NPM, VENV, npm_install, pip_install
 from mhrl.harnesses.script import next_of, say, use
 from mhrl.harnesses.solution import Solution
@@ -20,6 +22,14 @@ from mhrl.sandbox.workspace import INBOX, Sandbox
 from mhrl.settings import Settings
 
 _PIN = "should name a package with its exact version, as in"
+_MEANINGS: dict[str, Meaning] = {action.value: action for action in Action}
+_MEANINGS |= {"shell": shell, "editor": editor}
+
+
+def _known(meaning: str) -> str:
+    if meaning not in _MEANINGS:
+        raise ValueError(f"{meaning!r} is not an action. {suggest(meaning, _MEANINGS)}")
+    return meaning
 
 
 class ToolUse(Settings):
@@ -41,6 +51,8 @@ class OwnHarness(External):
     """Phrases, any of which in a call's first message marks it as a side call."""
     script: list[str | ToolUse] = Field([])
     """The reference policy's replies."""
+    actions: dict[str, Annotated[str, AfterValidator(_known)]] = Field({})
+    """What each tool means to the action labeller. It changes no episode, so it is not in the key."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -105,6 +117,12 @@ class OwnHarness(External):
     def is_side_call(self, chat: Chat) -> bool:
         first = str(chat.messages[0].get("content"))
         return any(phrase in first for phrase in self.side_calls)
+
+    def meanings(self) -> Meanings:
+        declared = {tool: _MEANINGS[meaning] for tool, meaning in self.actions.items()}
+        if declared.get(NO_TOOL) is shell:
+            declared[NO_TOOL] = lambda reply: shell({"command": shell_block(reply)})
+        return declared
 
     def reference(self, solution: Solution, chat: Chat) -> Message:
         def fill(value: JsonValue) -> JsonValue:

@@ -5,8 +5,9 @@ import json
 from pydantic import Field
 
 from mhrl.engines.engine import Chat
-from mhrl.episode import Message
+from mhrl.episode import Action, Message
 from mhrl.harnesses.harness import MODEL, PATIENCE_S, PREAMBLE, URL, Job, Launch, Packaged, Version
+from mhrl.harnesses.meanings import NO_TOOL, Meanings, shell
 from mhrl.harnesses.packages import NODE, NPM, npm_install
 from mhrl.harnesses.script import DONE, next_of, say, use
 from mhrl.harnesses.solution import Solution
@@ -48,6 +49,17 @@ class QwenCode(Packaged):
             {"stdin": PREAMBLE + job.statement, "~/.qwen/settings.json": json.dumps(settings)},
             variables,
         )
+
+    def meanings(self) -> Meanings:
+        return {
+            "run_shell_command": shell,
+            **dict.fromkeys(["edit", "replace", "notebook_edit"], Action.EDIT),
+            "write_file": Action.WRITE,
+            **dict.fromkeys(["glob", "grep_search", "search_file_content"], Action.SEARCH),
+            **dict.fromkeys(["read_file", "list_directory"], Action.INSPECT),
+            **dict.fromkeys(["todo_write", "enter_plan_mode", "exit_plan_mode"], Action.PLAN),
+            NO_TOOL: Action.SUBMIT,
+        }
 
     def reference(self, solution: Solution, chat: Chat) -> Message:
         return next_of([use("run_shell_command", command=solution.command()), say(DONE)], chat)

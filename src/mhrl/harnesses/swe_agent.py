@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Self
 
@@ -10,8 +10,9 @@ import yaml
 from pydantic import model_validator
 
 from mhrl.engines.engine import Chat
-from mhrl.episode import Message
+from mhrl.episode import Action, Message
 from mhrl.harnesses.harness import MODEL, PATIENCE_S, URL, External, HostPath, Job, Launch
+from mhrl.harnesses.meanings import EDITOR, Meanings, editor, shell
 from mhrl.harnesses.script import next_of, use
 from mhrl.harnesses.solution import Solution
 from mhrl.keys import content_key, folder_key
@@ -29,6 +30,14 @@ export PYTHONPATH={_HOME}/parsers
 pip() {{ case "$*" in "install tree-sitter==0.21.3") ;; "install tree-sitter-languages") unset -f pip;; *) command pip "$@";; esac; }}
 """  # noqa: E501
 """SWE-agent 1.1.0 installs these two into the task's Python at each start. It finds them mounted instead."""
+_TOOLS = {
+    "submit": Action.SUBMIT,
+    **dict.fromkeys(["edit", "insert"], Action.EDIT),
+    "create": Action.WRITE,
+    **dict.fromkeys(["find_file", "search_dir", "search_file"], Action.SEARCH),
+    **dict.fromkeys(["open", "goto", "scroll_up", "scroll_down", "filemap"], Action.INSPECT),
+}
+"""All but `submit` come with its other configurations."""
 
 
 class SweAgent(External):
@@ -108,6 +117,11 @@ class SweAgent(External):
             {"task.yaml": yaml.safe_dump(config), "task.txt": job.statement, "~/.bashrc": _BASHRC},
             {"SWE_AGENT_TRAJECTORY_DIR": "/root"},
         )
+
+    def meanings(self) -> Meanings:
+        """Each of its tools is also a command in its shell."""
+        own = _TOOLS | {f"str_replace_editor {command}": action for command, action in EDITOR.items()}
+        return {**_TOOLS, "str_replace_editor": editor, "bash": partial(shell, own=own)}
 
     def reference(self, solution: Solution, chat: Chat) -> Message:
         """The first `submit` is answered with a request to review the change."""
