@@ -7,13 +7,13 @@ from typing import Any
 from mhrl.errors import require_linux
 from mhrl.progress import Progress, silent
 lazy from mhrl.credit.rules import load_rule
-lazy from mhrl.report.build import build_report
+lazy from mhrl.report.build import Choices, build_report
 lazy from mhrl.report.credit import credit_document
-lazy from mhrl.report.page import write_report
+lazy from mhrl.report.files import write_report
 lazy from mhrl.sandbox.cache import describe
 lazy from mhrl.sandbox.cache import prune as prune_cache
-lazy from mhrl.store.ledger import open_ledger
 lazy from mhrl.store.outcomes import read_outcomes
+lazy from mhrl.store.run import open_run
 lazy from mhrl.study.builtins import write_builtin
 lazy from mhrl.study.folder import read_status
 lazy from mhrl.study.jobs import check_study, evaluation_setup, run_evaluation, run_grading, run_study
@@ -139,10 +139,10 @@ def make_report(
 ) -> Document:
     """The analysis of a run folder or an outcome table. With `out`, it is written there as HTML and JSON."""
     if Path(source).is_dir():
-        with open_ledger(Path(source), write=False) as ledger:
-            document = report_of(ledger, held_out, contrasts)
+        with open_run(Path(source)) as run:
+            document = report_of(run, Choices(held_out, contrasts))
     else:
-        document = build_report(read_outcomes(Path(source)), held_out=held_out, contrasts=contrasts)
+        document = build_report(read_outcomes(Path(source)), Choices(held_out, contrasts))
     if out:
         write_report(document, Path(out))
     return document

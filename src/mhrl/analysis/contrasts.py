@@ -1,50 +1,71 @@
-"""Task-paired differences between two arms."""
+"""Task-paired differences. Each side is a table of `task_rates`: one arm's, under one or more harnesses."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
 
-from mhrl.analysis.intervals import paired_interval
+from mhrl.analysis.intervals import ALPHA, paired_interval
 
 
 @dataclass(frozen=True)
 class Contrast:
-    """The figures are None where the arms have no task graded under the same harness."""
+    """The figures are None where the sides have no task graded under the same harness."""
 
+    a_pct: float | None = None
+    b_pct: float | None = None
     delta_pp: float | None = None
     low_pp: float | None = None
     high_pp: float | None = None
     mde_pp: float | None = None
     tasks: int = 0
-    differing_tasks: int = 0
+    favouring_a: int = 0
+    favouring_b: int = 0
+    tied: int = 0
     interval: str | None = None
-    harnesses: list[str] = field(default_factory=list)
 
 
-def contrast(rates: pl.DataFrame, a: str, b: str, harnesses: Sequence[str]) -> Contrast:
-    """a − b from `task_rates`: the mean over tasks of each task's mean over the harnesses graded in both."""
-    profile = rates.filter(pl.col("harness").is_in(list(harnesses)))
-    pairs = profile.filter(arm=a).join(profile.filter(arm=b), on=["harness", "task"], suffix="_b")
+def paired(a: pl.DataFrame, b: pl.DataFrame) -> pl.DataFrame:
+    """Per task: the rates `a` and `b`, each a mean over the harnesses graded in both, and `attempts`."""
+    return (
+        a.lazy()
+        .join(b.lazy(), on=["harness", "task"], suffix="_b", maintain_order="left")
+        .group_by("task", maintain_order=True)
+        .agg(
+            a=pl.col("rate").mean(),
+            b=pl.col("rate_b").mean(),
+            attempts=pl.min_horizontal("attempts", "attempts_b").min(),
+        )
+        .collect()
+    )
+
+
+def percent(rates: pl.Series) -> float | None:
+    """The mean, rounded so that the order of summation cannot show."""
+    return round(100 * float(rates.to_numpy().mean()), 8) + 0.0 if len(rates) else None
+
+
+def delta_pp(pairs: pl.DataFrame) -> float | None:
+    return percent(pairs["a"] - pairs["b"])
+
+
+def contrast(pairs: pl.DataFrame, comparisons: int = 1) -> Contrast:
+    """a − b. With more `comparisons` than one, the interval is Bonferroni's for a family of that size."""
     if pairs.is_empty():
         return Contrast()
-    per_task = (
-        pairs.sort("task", "harness")
-        .group_by("task", maintain_order=True)
-        .agg(difference=(pl.col("rate") - pl.col("rate_b")).mean())
-    )
-    differences = per_task["difference"].to_numpy().round(12)
-    attempts = float(np.median(np.minimum(pairs["attempts"].to_numpy(), pairs["attempts_b"].to_numpy())))
-    interval = paired_interval(differences, attempts)
-    shared = set(pairs["harness"].unique())
+    differences = (pairs["a"] - pairs["b"]).to_numpy().round(12)
+    attempts = float(np.median(pairs["attempts"].to_numpy()))
+    interval = paired_interval(differences, attempts, ALPHA / comparisons)
     return Contrast(
-        delta_pp=round(100 * float(differences.mean()), 8) + 0.0,
+        a_pct=percent(pairs["a"]),
+        b_pct=percent(pairs["b"]),
+        delta_pp=delta_pp(pairs),
         low_pp=100 * interval.low,
         high_pp=100 * interval.high,
         mde_pp=100 * interval.mde,
         tasks=len(differences),
-        differing_tasks=int(np.count_nonzero(differences)),
+        favouring_a=int((differences > 0).sum()),
+        favouring_b=int((differences < 0).sum()),
+        tied=int((differences == 0).sum()),
         interval=interval.method,
-        harnesses=[harness for harness in harnesses if harness in shared],
     )

@@ -13,14 +13,17 @@ _CRASHED = "Every episode ended in a harness error with no patch."
 
 
 def cell_coverage(outcomes: pl.DataFrame, unfit: Sequence[Mapping[str, str]]) -> pl.DataFrame:
-    """Per cell: `planned` and `graded` episodes, and why it is `unmeasurable`, if it is.
+    """Per cell: `planned` and `graded` episodes, their `retries`, and why it is `unmeasurable`, if it is.
 
     `unfit` gives the `arm`, `harness` and `reason` of each cell whose preflight failed. One that has graded
     episodes all the same, as from another seed, is left to the gate.
     """
-    crashed = pl.when(_never_ran(outcomes.columns)).then(pl.lit(_CRASHED))
+    crashed, retries = pl.when(_never_ran(outcomes.columns)).then(pl.lit(_CRASHED)), pl.col("retries")
     cells = outcomes.group_by(CELL, maintain_order=True).agg(
-        planned=pl.len(), graded=pl.col("reward").count(), unmeasurable=crashed
+        planned=pl.len(),
+        graded=pl.col("reward").count(),
+        retries=pl.when(retries.count() > 0).then(retries.sum()),
+        unmeasurable=crashed,
     )
     reasons = pl.DataFrame(list(unfit), dict.fromkeys([*CELL, "reason"], pl.String))
     return (

@@ -8,13 +8,13 @@ import polars as pl
 from mhrl.analysis.coverage import CELL
 
 
-def task_rates(outcomes: pl.DataFrame) -> pl.DataFrame:
-    """Per cell and task: the `rate` over its graded `attempts`, with the seeds of an arm pooled."""
+def task_rates(outcomes: pl.DataFrame, *apart: str) -> pl.DataFrame:
+    """Per cell and task: the `rate` over its graded `attempts`, with seeds pooled unless kept `apart`."""
     return (
         outcomes.drop_nulls("reward")
-        .group_by(*CELL, "task")
+        .group_by(*CELL, *apart, "task")
         .agg(rate=pl.col("reward").sum() / pl.len(), attempts=pl.len())
-        .sort(*CELL, "task")
+        .sort(*CELL, *apart, "task")
     )
 
 

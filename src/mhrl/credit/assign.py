@@ -44,7 +44,7 @@ def assign(table: pl.DataFrame, rule: Rule, seed: int = 0) -> Credit:
         values = np.where(kept, _checked(rule.advantages(episodes.clone(), seed), episodes, rule), 0.0)
     advantages = np.full(len(table), np.nan)
     advantages[graded.to_numpy()] = values
-    return Credit(advantages, _audit(episodes.filter("kept"), values[kept], rule))
+    return Credit(advantages, audit_signal(episodes.filter("kept"), values[kept], rule.group))
 
 
 def _checked(result: object, episodes: pl.DataFrame, rule: Rule) -> Floats:
@@ -63,10 +63,10 @@ def _checked(result: object, episodes: pl.DataFrame, rule: Rule) -> Floats:
     return values
 
 
-def _audit(kept: pl.DataFrame, advantages: Floats, rule: Rule) -> Audit:
+def audit_signal(kept: pl.DataFrame, advantages: Floats, group: tuple[str, ...] | None) -> Audit:
     if kept.is_empty():
         return Audit(groups=0, nonzero_variance_pct=None, rms=None, zero_pct=None)
-    mixed = kept.group_by(rule.group or ("task",)).agg(mixed=is_mixed(pl.col("reward")))["mixed"].to_numpy()
+    mixed = kept.group_by(group or ("task",)).agg(mixed=is_mixed(pl.col("reward")))["mixed"].to_numpy()
     return Audit(
         groups=len(mixed),
         nonzero_variance_pct=100 * float(mixed.mean()),

@@ -119,11 +119,24 @@ class Server:
 
     async def listing(self) -> list[dict[str, Any]]:
         """What /models says, which is nothing if the server is down or has no such list."""
+        listing = await self._get("models", _Listing)
+        return listing.data if listing else []
+
+    async def version(self) -> str:
+        """vLLM gives its own beside /v1."""
+        release = await self._get("../version", _Release)
+        return release.version if release else "unknown"
+
+    async def _get[T](self, path: str, kind: type[T]) -> T | None:
         with suppress(aiohttp.ClientError, TimeoutError, msgspec.MsgspecError):
             async with aiohttp.ClientSession(timeout=_LISTING) as http:
-                reply = await http.get(self._at("models"), **self._options)
-                return msgspec.json.decode(await reply.read(), type=_Listing).data
-        return []
+                reply = await http.get(self._at(path), **self._options)
+                return msgspec.json.decode(await reply.read(), type=kind)
+        return None
+
+
+class _Release(msgspec.Struct):
+    version: str
 
 
 class _Listing(msgspec.Struct):

@@ -1,86 +1,120 @@
-"""The report document. The terminal and the page show its numbers and compute none of their own."""
+"""The report document. The terminal, the page and the files show its numbers and compute none of their own."""
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import polars as pl
 
-from mhrl.analysis.contrasts import contrast
+from mhrl.analysis.attempts import attempt_levels, numbered
 from mhrl.analysis.coverage import CELL, cell_coverage, enforce_gate
 from mhrl.analysis.levels import cell_levels, margin_mean, spread_ratio, task_rates
+from mhrl.analysis.noise import flip_rates, inline_disagreement
 from mhrl.errors import InputError, suggest
-from mhrl.report.prose import notes, summary
+from mhrl.report.behaviour import action_document
+from mhrl.report.comparisons import Profile, harness_gains
+from mhrl.report.disclosures import disclosures
+from mhrl.report.notes import notes
+from mhrl.report.pairs import Pair, baseline_of, chosen_pairs, named_pair
+from mhrl.report.prose import summary
 from mhrl.report.text import Json
 from mhrl.report.usage import cell_usage
 
 FORMAT = 1
-ALL_PAIRS_UP_TO = 6
-"""With more arms than this, the default is each arm against the first."""
+_MINIMAL = "react"
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What the user may ask of a report."""
+
+    held_out: str | None = None
+    contrasts: Sequence[str | Pair] = ()
+    baseline: str | None = None
+    """The arm that G_source and G_heldout are measured from."""
+    minimal: str | None = None
+    """The harness that the others' gains are measured from."""
+
+
+@dataclass(frozen=True)
+class Training:
+    """What is known of how the arms were made."""
+
+    harnesses: Sequence[str] = ()
+    """Those that made the experience."""
+    signals: Sequence[Json] = ()
+    declared: Sequence[Pair] = ()
+    """The contrasts that were fixed before it."""
 
 
 def build_report(
     outcomes: pl.DataFrame,
-    *,
-    held_out: str | None = None,
-    contrasts: Sequence[tuple[str, str]] = (),
-    run: dict[str, Any] | None = None,
+    choices: Choices = Choices(),
+    training: Training = Training(),
+    run: Json | None = None,
 ) -> dict[str, Any]:
-    """Analyse one row per planned episode. A contrast (a, b) is a − b. `run` is carried along and shown."""
-    outcomes = _checked(outcomes)
+    """Analyse one row per planned episode. `run` is carried along and shown."""
+    outcomes, facts, held_out = _checked(outcomes), run or {}, choices.held_out
     arms = outcomes["arm"].unique(maintain_order=True).to_list()
     harnesses = outcomes["harness"].unique(maintain_order=True).to_list()
-    facts = run or {}
-    profiles = _profiles(harnesses, held_out, facts.get("source_harnesses") or [])
-    pairs = _pairs(arms, contrasts)
-    harnesses.sort(key=lambda harness: (harness == held_out, harness not in profiles["source"]))
+    members = _profiles(harnesses, held_out, training.harnesses)
+    harnesses.sort(key=lambda harness: (harness == held_out, harness not in members["source"]))
+    pairs = chosen_pairs(arms, training.declared, [named_pair(each, arms) for each in choices.contrasts])
+    baseline, minimal = baseline_of(arms, choices.baseline), _minimal(harnesses, choices)
 
     coverage = cell_coverage(outcomes, facts.get("not_measurable", []))
     measurable = outcomes.join(
         coverage.filter(pl.col("unmeasurable").is_null()), on=CELL, how="semi", maintain_order="left"
     )
     enforce_gate(measurable)
-    rates = task_rates(measurable)
+    rates, rows = task_rates(measurable), numbered(measurable)
 
     excluded = len({task["task"] for task in facts.get("excluded_tasks", []) if task["set"] == "eval"})
-    cells = coverage.join(cell_levels(rates), on=CELL, how="left").rows_by_key(CELL, named=True, unique=True)
-    levels = [
-        _level(arm, harness, cells[arm, harness], excluded)
-        for arm, harness in itertools.product(arms, harnesses)
-        if (arm, harness) in cells
-    ]
+    cells = (
+        coverage.join(cell_levels(rates), on=CELL, how="left")
+        .join(flip_rates(measurable), on=CELL, how="left")
+        .rows_by_key(CELL, named=True, unique=True)
+    )
+    grid = list(itertools.product(arms, harnesses))
+    levels = [_level(*cell, cells[cell], excluded) for cell in grid if cell in cells]
     differences = facts.get("arm_differences", {})
+    profiles = {name: Profile(name, each, rows, differences) for name, each in members.items() if each}
+    inline = inline_disagreement(measurable) if "inline_reward" in outcomes.columns else None
     document = {
         "format": FORMAT,
         "arms": arms,
         "harnesses": harnesses,
-        "source_harnesses": profiles["source"],
+        "source_harnesses": members["source"],
+        "experience_from": list(training.harnesses),
         "held_out": held_out,
+        "baseline": baseline,
+        "minimal": minimal,
         "tasks": outcomes["task"].n_unique(),
         "excluded_tasks": excluded,
         "planned_episodes": len(outcomes),
         "graded_episodes": outcomes["reward"].count(),
         "seeds": _seeds(outcomes),
         "levels": levels,
-        "usage": cell_usage(outcomes, facts) if run and "seconds" in outcomes.columns else [],
-        "missing_cells": [
-            {"arm": arm, "harness": harness}
-            for arm, harness in itertools.product(arms, harnesses)
-            if (arm, harness) not in cells
-        ],
-        **_margins(levels, arms, harnesses, profiles["source"]),
+        "missing_cells": [dict(zip(CELL, cell, strict=True)) for cell in grid if cell not in cells],
+        **_margins(levels, arms, harnesses, members["source"]),
+        "attempt_levels": attempt_levels(rows).to_dicts(),
+        "declared_contrasts": [list(pair) for pair in training.declared],
         "contrasts": [
-            {"a": a, "b": b, "profile": profile}
-            | asdict(contrast(rates, a, b, members))
-            | {"arm_differences": {arm: differences[arm] for arm in (a, b) if differences.get(arm)}}
-            for profile, members in profiles.items()
-            if members
-            for a, b in pairs
+            contrast
+            for name, profile in profiles.items()
+            for contrast in profile.contrasts(pairs, training.declared, name == "held_out" or not held_out)
         ],
+        "gains": [gain for profile in profiles.values() for gain in profile.gains(arms, baseline)],
+        "harness_gains": harness_gains(rates, arms, harnesses, minimal) if minimal else [],
+        "signals": list(training.signals),
+        "actions": action_document(measurable, arms, harnesses, pairs),
+        "inline_reward": inline and asdict(inline),
+        "usage": cell_usage(outcomes, facts) if run and "seconds" in outcomes.columns else [],
         "run": run,
     }
-    return {"summary": summary(document), "notes": notes(document), **document}
+    words = {"summary": summary(document), "disclosures": disclosures(document), "notes": notes(document)}
+    return words | document
 
 
 def _checked(outcomes: pl.DataFrame) -> pl.DataFrame:
@@ -93,7 +127,13 @@ def _checked(outcomes: pl.DataFrame) -> pl.DataFrame:
     if outcomes.is_empty():
         raise InputError("The outcome table has no episodes to report.")
     outcomes = outcomes.with_columns(
-        pl.col("task", "harness", "arm").cast(pl.String), pl.col("reward").cast(pl.Float64).fill_nan(None)
+        pl.col("task", "harness", "arm").cast(pl.String),
+        pl.col("reward").cast(pl.Float64).fill_nan(None),
+        *(
+            pl.lit(None, pl.Int64).alias(name)
+            for name in ("seed", "attempt", "retries")
+            if name not in outcomes
+        ),
     )
     partial = outcomes.filter(~pl.col("reward").is_in([0.0, 1.0]))
     if not partial.is_empty():
@@ -102,7 +142,7 @@ def _checked(outcomes: pl.DataFrame) -> pl.DataFrame:
     return outcomes
 
 
-def _profiles(harnesses: list[str], held_out: str | None, trained_on: list[str]) -> dict[str, list[str]]:
+def _profiles(harnesses: list[str], held_out: str | None, trained_on: Sequence[str]) -> dict[str, list[str]]:
     if held_out is not None and held_out not in harnesses:
         raise InputError(
             f"No episode ran under the held-out harness {held_out!r}. {suggest(held_out, harnesses)}"
@@ -115,18 +155,13 @@ def _profiles(harnesses: list[str], held_out: str | None, trained_on: list[str])
     }
 
 
-def _pairs(arms: list[str], asked: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
-    for a, b in asked:
-        for arm in (a, b):
-            if arm not in arms:
-                raise InputError(f"The contrast {a}:{b} names the unknown arm {arm!r}. {suggest(arm, arms)}")
-        if a == b:
-            raise InputError(f"The contrast {a}:{b} compares an arm with itself. Name two different arms.")
-    if asked:
-        return list(dict.fromkeys((a, b) for a, b in asked))
-    if len(arms) > ALL_PAIRS_UP_TO:
-        return [(arm, arms[0]) for arm in arms[1:]]
-    return [(later, earlier) for index, later in enumerate(arms) for earlier in arms[:index]]
+def _minimal(harnesses: list[str], choices: Choices) -> str | None:
+    if choices.minimal is None:
+        return _MINIMAL if _MINIMAL in harnesses else choices.held_out
+    if choices.minimal not in harnesses:
+        hint = suggest(choices.minimal, harnesses)
+        raise InputError(f"No episode ran under the minimal harness {choices.minimal!r}. {hint}")
+    return choices.minimal
 
 
 def _level(arm: str, harness: str, cell: Json, excluded: int) -> Json:
@@ -146,6 +181,9 @@ def _level(arm: str, harness: str, cell: Json, excluded: int) -> Json:
         "planned": cell["planned"],
         "graded": cell["graded"],
         "coverage_pct": 100 * cell["graded"] / cell["planned"],
+        "retries": cell["retries"],
+        "flip_pct": cell["flip_pct"],
+        "flip_tasks": cell["flip_tasks"] or 0,
     }
 
 
@@ -172,8 +210,6 @@ def _margins(levels: list[Json], arms: list[str], harnesses: list[str], source: 
 
 
 def _seeds(outcomes: pl.DataFrame) -> dict[str, list[int]]:
-    if "seed" not in outcomes.columns:
-        return {}
     seeded = (
         outcomes.drop_nulls("seed").group_by("arm", maintain_order=True).agg(pl.col("seed").unique().sort())
     )

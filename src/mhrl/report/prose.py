@@ -1,8 +1,7 @@
-"""The report's answer and its caveats, in plain words."""
+"""The report's answer, in plain words."""
 
 from collections.abc import Iterator
 
-from mhrl.analysis.intervals import BOOTSTRAP_FROM
 from mhrl.report.text import Json, count, declared_differences, listing, number, pair, reading, signed
 
 SMALL_STUDY_TASKS = 100
@@ -19,10 +18,6 @@ def summary(document: Json) -> list[str]:
         *_power(contrasts, document),
         *_ratios(document),
     ]
-
-
-def notes(document: Json) -> list[str]:
-    return [*_interval_notes(document), *_cell_notes(document), *_training_notes(document)]
 
 
 def title(document: Json) -> str:
@@ -138,66 +133,4 @@ def _ratios(document: Json) -> Iterator[str]:
         yield (
             f"{where}, the mean solve rate varies by a factor of {listing(effects)}. "
             "A ratio has no interval, and noise alone puts it above 1."
-        )
-
-
-def _interval_notes(document: Json) -> Iterator[str]:
-    methods = [contrast["interval"] for contrast in document["contrasts"] if contrast["tasks"]]
-    if not methods:
-        return
-    yield (
-        "A contrast is the mean per-task difference over the tasks graded in both arms. It reads unclear if "
-        "its interval holds zero. MDE is the smallest true difference that it would detect 80% of the time."
-    )
-    if "bootstrap" in methods:
-        yield "An unmarked interval is a percentile bootstrap over tasks, with 10,000 seeded draws."
-    if "adjusted_t" in methods:
-        yield (
-            "* marks a t interval with two added pseudo-differences of ±1/attempts. Fewer than "
-            f"{BOOTSTRAP_FROM} tasks depart from the most common difference there, too few for a bootstrap."
-        )
-    if len(methods) > 1:
-        yield (
-            f"The {len(methods)} intervals are not corrected for multiple comparisons: between equal arms, "
-            "about 1 in 20 excludes zero by chance."
-        )
-    if document["seeds"]:
-        yield (
-            "The seeds of an arm are pooled per task. Intervals cover the choice of tasks and attempts, and "
-            "not how another training seed would turn out."
-        )
-
-
-def _cell_notes(document: Json) -> Iterator[str]:
-    def named(cells: list[Json]) -> str:
-        return listing([f"{cell['arm']} under {cell['harness']}" for cell in cells])
-
-    levels = document["levels"]
-    for reason in dict.fromkeys(level["reason"] for level in levels if level["reason"]):
-        yield f"Not measurable: {named([level for level in levels if level['reason'] == reason])}. {reason}"
-    if any(level["reason"] for level in levels):
-        yield "Such a cell has no score, not even 0%, and enters no mean, ratio or contrast."
-    if document["missing_cells"]:
-        yield f"Missing, with no episodes in the table: {named(document['missing_cells'])}."
-    if document["ragged"]:
-        yield (
-            "The matrix has gaps, so its means and ratios average different cells and mix the effect of the "
-            "arm with that of the harness. Compare arms by their contrasts, which use shared harnesses "
-            "only."
-        )
-    for harness, common in document["column_tasks"].items():
-        most = max(level["own_tasks"] for level in levels if level["harness"] == harness)
-        if common < most:
-            yield (
-                f"The {harness} column uses the {count(common, 'task')} graded in all its arms, of up to "
-                f"{most:,} in one arm."
-            )
-
-
-def _training_notes(document: Json) -> Iterator[str]:
-    if (document["run"] or {}).get("training"):
-        yield (
-            "Training: mixed is the share of groups whose rewards differ, and zero the share of kept "
-            "episodes with no advantage. ESS is the effective-sample-size share of the replay. bf16 changed "
-            "is the share of weights that still differ from the start once rounded to bf16."
         )

@@ -20,6 +20,7 @@ from mhrl.engines.vllm import VllmEngine
 from mhrl.engines.vllm_servers import vllm_servers
 from mhrl.harnesses.harness import Harness
 from mhrl.keys import content_key
+from mhrl.loop import block_on
 from mhrl.oracle.oracle import Admitted
 from mhrl.rollout.reference import ReferenceEngine
 from mhrl.weights import Weights
@@ -37,7 +38,9 @@ class Policy:
     start: Callable[[], AbstractContextManager[EngineFor]]
 
 
-def model_policy(weights: Weights, settings: EngineSettings, serving: Serving) -> Policy:
+def model_policy(
+    weights: Weights, settings: EngineSettings, serving: Serving, note_version: Callable[[str, str], None]
+) -> Policy:
     @contextmanager
     def embedded() -> Iterator[EngineFor]:
         with EmbeddedEngine(weights, settings).running() as engine:
@@ -47,6 +50,8 @@ def model_policy(weights: Weights, settings: EngineSettings, serving: Serving) -
     def vllm() -> Iterator[EngineFor]:
         context = settings.context_of(weights.folder)
         with vllm_servers(weights, settings, serving) as servers:
+            for server in servers:
+                note_version("vLLM", block_on(server.version()))
             replicas = Replicas(servers, serving.outage_s)
             yield _connected(replicas, lambda link: VllmEngine(link, context, settings.template_options))
 

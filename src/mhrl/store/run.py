@@ -1,4 +1,4 @@
-"""A run folder as its readers see it: the report, the exports and the episode browser. It is never written."""
+"""A run folder as its readers see it: the report, the exports and the episode browser."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +16,13 @@ from mhrl.store.ledger import Ledger, open_ledger
 EVALUATE = "evaluate"
 ACTIONS_FILE = "actions.parquet"
 _ACTIONS = dict.fromkeys(["episode", "labeller", "action_labels"], pl.String)
+_CHECKPOINT = {
+    "arm": pl.String,
+    "seed": pl.Int64,
+    "round": pl.Int64,
+    "rule": pl.String,
+    "manifest": pl.String,
+}
 
 
 @dataclass(frozen=True)
@@ -62,6 +69,18 @@ class Run:
                 about = {name: each[name] for name in ("arm", "seed", "round", "rule", "manifest")}
                 found.append(Credited(**about, advantages=pl.DataFrame(columns)))
         return found
+
+    @cached_property
+    def advantages(self) -> pl.DataFrame:
+        """All of `credited` as one table."""
+        tables = [
+            each.advantages.with_columns(
+                pl.lit(getattr(each, name), kind).alias(name) for name, kind in _CHECKPOINT.items()
+            )
+            for each in self.credited
+        ]
+        empty = pl.DataFrame(schema={"episode": pl.String, "advantage": pl.Float64, **_CHECKPOINT})
+        return pl.concat([empty, *tables])
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from mhrl.study.campaign import Campaign
 from mhrl.study.corpora import Corpora
 from mhrl.study.design import Design
 from mhrl.study.file import WARM_START
+from mhrl.study.provenance import MODEL_PACKAGES, note_packages
 from mhrl.training.job import RECORD_FILE, STEPS_FILE, Job, checkpoint_folder, job_label, resume_folder
 from mhrl.training.settings import OptimizerSettings
 from mhrl.training.steps import plan_steps, round_shares
@@ -35,6 +36,8 @@ class Arms:
     """What the report says of each checkpoint."""
     cut_short: dict[str, list[str]] = field(default_factory=dict)
     """By arm: where a seed ended before its last round."""
+    imitated: Manifest | None = None
+    """The warm start's corpus."""
     _vetted: bool = False
 
     def warm_start(self, corpus: Manifest | None) -> Weights | None:
@@ -42,6 +45,7 @@ class Arms:
         if corpus is None:
             self._pending(job_label(WARM_START))
             return None
+        self.imitated = corpus
         # The order is fixed, so that one warm start serves every seed.
         steps = plan_steps(corpus, study.warm_start, 0, study.harnesses.source)
         key = content_key(base.key, corpus.key, study.warm_start.model_dump())
@@ -117,6 +121,7 @@ class Arms:
             if campaign.dry:
                 self._pending(job.label)
                 return None
+            note_packages(campaign.runner.ledger, *MODEL_PACKAGES, *["peft"] * bool(job.settings.lora_rank))
             run_job(job, self.design.study.machine.gpus, campaign.progress)
         campaign.count(job.label, "checkpoint", 1, 0)
         self._prune([*job.earlier, job.key] if job.is_last else list(job.earlier))

@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -18,16 +19,21 @@ from mhrl.keys import content_key
 from mhrl.loop import block_on
 from mhrl.oracle.oracle import Admitted, Oracle
 from mhrl.progress import Progress
-from mhrl.report.page import write_report
+from mhrl.report.build import Choices
+from mhrl.report.files import write_report
+from mhrl.report.pairs import Pair
 from mhrl.rollout.policy import EngineFor, Policy, endpoint_policy, model_policy
 from mhrl.rollout.preflight import Preflight
 from mhrl.rollout.roster import admit
 from mhrl.rollout.runner import Runner, Slot
 from mhrl.sandbox.host import open_sandbox
 from mhrl.store.ledger import FILE_NAME, Ledger, Planned, open_ledger
+from mhrl.store.run import EVALUATE, Run
 from mhrl.study.endpoints import open_budget, require_same_model
 from mhrl.study.folder import drive
-from mhrl.study.results import EVALUATE, report_of
+from mhrl.study.labels import label_episodes
+from mhrl.study.provenance import MODEL_PACKAGES, declare_contrasts, note_packages, note_version
+from mhrl.study.results import report_of
 from mhrl.study.setup import Setup
 from mhrl.tasks.task import Task
 from mhrl.weights import Weights
@@ -54,7 +60,7 @@ class Campaign:
     work: dict[str, Work] = field(default_factory=dict)
     excluded: list[dict[str, str]] = field(default_factory=list)
     _plan: dict[str, list[Planned]] = field(default_factory=dict)
-    _versions: dict[str, str] = field(default_factory=dict)
+    _installed: dict[str, Harness] = field(default_factory=dict)
     _digests: dict[str, str] = field(default_factory=dict)
     _waiting: dict[str, tuple[str, Policy, list[Slot]]] = field(default_factory=dict)
     """By policy: its arm, and the slots of each stage that the dry walk found unfinished."""
@@ -62,7 +68,9 @@ class Campaign:
     """By arm and policy: why it cannot work under some harnesses."""
 
     def policy(self, weights: Weights) -> Policy:
-        return model_policy(weights, self.setup.engine, self.setup.machine)
+        return model_policy(
+            weights, self.setup.engine, self.setup.machine, partial(note_version, self.runner.ledger)
+        )
 
     def endpoint(self, name: str) -> Policy:
         setup, settings = self.setup, self.setup.endpoints[name]
@@ -100,11 +108,11 @@ class Campaign:
     ) -> list[Slot]:
         """A task's attempts lie together, so the engine shares their prompt."""
         for harness, _ in attempts:
-            if harness.name not in self._versions:
+            if harness.name not in self._installed:
                 self.progress(f"install {harness.name}", 0, 1)
                 harness.install(self.runner.sandbox)
                 self.progress(f"install {harness.name}", 1, 1)
-                self._versions[harness.name] = harness.release
+                self._installed[harness.name] = harness
         return [
             Slot(stage, harness, admitted, attempt)
             for admitted, (harness, count) in itertools.product(roster, attempts)
@@ -138,6 +146,8 @@ class Campaign:
             return
         self._save_plan()
         if missing:
+            embedded = policy.kind == "weights" and self.setup.engine.kind == "embedded"
+            note_packages(self.runner.ledger, *MODEL_PACKAGES * embedded)
             done = itertools.count(1)
             self.progress(label, 0, len(missing))
             self.runner.run(
@@ -179,7 +189,9 @@ class Campaign:
     def count(self, stage: str, unit: str, total: int, to_do: int) -> None:
         self.work[stage] = Work(stage=stage, unit=unit, total=total, to_do=to_do)
 
-    def carry_out(self, command: str, walk: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    def carry_out(
+        self, command: str, walk: Callable[[], dict[str, Any]], contrasts: Sequence[Pair] = ()
+    ) -> dict[str, Any]:
         """Walk dry, then for real, and write the report. `walk` returns what the report says of the run."""
         ledger = self.runner.ledger
         if (earlier := ledger.fact("command") or command) != command:
@@ -188,10 +200,11 @@ class Campaign:
         self.dry = False
         ledger.set_fact("command", command)
         ledger.set_fact("run", None)
+        declare_contrasts(self.folder, ledger, contrasts)
         self._save_plan()
         self.probe(lambda policy: policy.kind == "endpoint")  # A bad key must not wait for days of training.
         facts = walk() | {
-            "harness_versions": self._versions,
+            "harness_versions": {name: harness.release for name, harness in self._installed.items()},
             "runtime": self.runner.sandbox.runtime.name,
             "image_digests": self._digests,
             "excluded_tasks": self.excluded,
@@ -201,8 +214,9 @@ class Campaign:
             },
             "spent_usd": ledger.fact("spent"),
         }
+        label_episodes(self.folder, ledger, self._installed, self.progress)
         ledger.set_fact("run", facts)
-        document = report_of(ledger)
+        document = report_of(Run(self.folder, ledger), Choices())
         write_report(document, self.folder)
         return document
 

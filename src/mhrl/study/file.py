@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from mhrl.errors import InputError, suggest
+from mhrl.report.pairs import Pair, named_pair
 from mhrl.settings import Settings
 from mhrl.study.builtins import builtin_studies
 from mhrl.study.setup import Setup
@@ -80,10 +81,17 @@ class Study(Setup):
     tasks: TaskSets
     harnesses: HarnessSets
     arms: dict[str, Arm] = Field({"within": Arm(rule="within"), "cross": Arm(rule="cross")})
+    contrasts: Annotated[list[str], AfterValidator(_distinct)] = Field([])
+    """Each is `A:B`, for arm A minus arm B."""
     collect: Collect = Collect()
     warm_start: WarmStart = WarmStart()
     train: ReplaySettings = ReplaySettings()
     evaluate: Evaluate = Evaluate()
+
+    @property
+    def pairs(self) -> list[Pair]:
+        arms = [BASE, *[WARM_START] * (self.warm_start.source != "none"), *self.arms, *self.endpoints]
+        return [named_pair(contrast, arms) for contrast in self.contrasts]
 
     @model_validator(mode="after")
     def _check_across_tables(self) -> Self:
@@ -102,6 +110,10 @@ class Study(Setup):
             raise ValueError("episode.temperature: RL needs samples that differ, so it should be above 0.")
         if self.arms and self.collect.attempts * len(source) == 1:
             raise ValueError("collect.attempts: one episode per task has no mixed outcome. Use 2 or more.")
+        try:
+            _distinct([" with ".join(sorted(pair)) for pair in self.pairs])
+        except (InputError, ValueError) as error:
+            raise ValueError(f"contrasts: {error}") from error
         return self
 
 

@@ -12,10 +12,11 @@ from mhrl.rollout.policy import Policy, reference_policy
 from mhrl.rollout.predictions import grade_predictions
 from mhrl.sandbox.host import open_sandbox
 from mhrl.settings import read_toml
+from mhrl.store.run import EVALUATE
 from mhrl.study.campaign import open_campaign
 from mhrl.study.design import resolve, resolve_harnesses
 from mhrl.study.file import Evaluate, Study
-from mhrl.study.results import EVALUATE
+from mhrl.study.provenance import task_set
 from mhrl.study.setup import Setup, validated
 from mhrl.study.stages import Stages
 from mhrl.tasks.load import TaskSet, list_tasks, load_tasks
@@ -28,7 +29,7 @@ _USUAL_KEY = "OPENAI_API_KEY"
 def run_study(name: str | Path, out: Path, max_cost: float | None, progress: Progress) -> dict[str, Any]:
     design = resolve(name, out)
     with open_campaign(out, progress, design.study, max_cost, write=True) as campaign:
-        return campaign.carry_out("run", Stages(design, campaign).walk)
+        return campaign.carry_out("run", Stages(design, campaign).walk, design.study.pairs)
 
 
 def check_study(name: str | Path, out: Path, progress: Progress) -> dict[str, Any]:
@@ -111,6 +112,7 @@ def run_evaluation(
                 "held_out": None,
                 "arm_differences": {},
                 "manifest": None,
+                "task_sets": [task_set("eval", roster, [tasks])],
                 "training": [],
             }
 

@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from mhrl.store.manifest import Manifest
+from mhrl.store.run import EVALUATE
 from mhrl.study.arms import Arms
 from mhrl.study.campaign import Campaign
 from mhrl.study.corpora import Corpora
 from mhrl.study.design import Design
 from mhrl.study.file import BASE, WARM_START
-from mhrl.study.results import EVALUATE
+from mhrl.study.provenance import task_set
 from mhrl.weights import Weights
 
 
@@ -66,9 +67,19 @@ class Stages:
             "held_out": study.harnesses.held_out,
             "arm_differences": {name: how for name, how in differences.items() if how},
             "manifest": corpus and {**corpus.summary(), "collector": collector},
+            "task_sets": self._task_sets(arms, corpus),
             "training": arms.trained,
             "study": study.model_dump(),
         }
+
+    def _task_sets(self, arms: Arms, corpus: Manifest | None) -> list[dict[str, Any]]:
+        tasks = self._study.tasks
+        sets = [task_set("train", self._corpora.roster, tasks.train)] * bool(arms.trained)
+        for role, manifest in (("sft", arms.imitated), ("rl", corpus)):
+            if summary := manifest and manifest.summary():
+                sizes = {"tasks": summary["kept_tasks"], "episodes": summary["kept_episodes"]}
+                sets.append({"role": role, "source": summary["key"], **sizes, "calls": summary["calls"]})
+        return [*sets, task_set("eval", self._eval, tasks.eval)]
 
     def _differences(self, name: str, arms: Arms) -> Iterator[str]:
         arm = self._study.arms[name]
