@@ -35,6 +35,7 @@ CASES = {
     ],
     "write": [
         "cat > f.py <<'END'\npytest\n$(grep a b)\nEND",
+        "cat > f.py <<'EOF'\n  EOFError\ngit = 1\nEOF",
         "cat <<END >f.py\nx\nEND",
         "cat <<END | tee f.py\nx\nEND",
         "cd a && { echo x; echo y; } > f.py",
@@ -74,6 +75,7 @@ CASES = {
     "inspect": ["nl -ba f.py | sed -n '1,9p'", "ls -la", "sed -n '/-i/p' f.py", "cat f.py && echo x >&2"],
     "version_control": ["git --no-pager log | grep fix", "git diff > a.patch", "git commit -m 'run pytest'"],
     "edit search": ["find . -name '*.py' -exec sed -i s/a/b/ {} \\;", "grep -l a * | xargs sed -i s/a/b/"],
+    "write test": ["cat > f.py <<py\nx\npy\npytest"],
     "write run": ["cat > f.py <<'END' && python f.py\nx\nEND", "cat > f.py <<END\nx\nEND\npython f.py"],
     "search inspect": ["cat f.py | grep x", "if grep -q x f; then cat f; fi", "head $(find . -name f)"],
     "inspect version_control": ["cat f.py && git diff > a.patch", "diff <(git show HEAD:f) f"],

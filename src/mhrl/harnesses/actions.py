@@ -8,7 +8,7 @@ from mhrl.harnesses.harness import Harness
 from mhrl.harnesses.meanings import NO_TOOL, Arguments, Meanings
 from mhrl.keys import content_key
 
-REVISION = 1
+REVISION = 2
 """Raise this when a rule changes, in any file, since labels are cached under it."""
 
 

@@ -38,7 +38,7 @@ def commands(text: str, depth: int = 0) -> Iterator[Command]:
         return
     # tree-sitter-bash 0.25 indexes a table of 256 with any character after a brace, and can crash on it.
     source = text.encode("ascii", "replace").replace(b"\0", b"?").decode()
-    pending: list[tuple[Node | None, Command]] = [(_parse(source.encode()), Command(depth=depth))]
+    pending: list[tuple[Node | None, Command]] = [(_parse(_masked(source)), Command(depth=depth))]
     while pending:
         node, around = pending.pop()
         if node is None:
@@ -53,6 +53,16 @@ def _bash() -> Language:
     from tree_sitter import Language
 
     return Language(tree_sitter_bash.language())
+
+
+def _masked(source: str) -> bytes:
+    """tree-sitter-bash 0.25 ends a here-document at any line that starts with its word: `EOFError`, say.
+
+    Every position stays the same, so the words are still read from the source.
+    """
+    for word in list(dict.fromkeys(re.findall(r"""<<-? ?['"]?(\w{1,40})""", source)))[:4]:
+        source = re.sub(rf"(?m)^([ \t]*+){word}(?=\w)", r"\1" + "_" * len(word), source)
+    return source.encode()
 
 
 def _parse(source: bytes) -> Node:
