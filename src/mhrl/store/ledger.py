@@ -11,7 +11,7 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from compression import zstd
 from contextlib import closing, contextmanager
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -92,6 +92,15 @@ class Label:
     harness_version: str
     task: str
     attempt: int
+
+
+class Notes(NamedTuple):
+    """What the ledger holds of a rollout besides its outcome, its patch and its calls."""
+
+    policy: str
+    harness_version: str
+    log: str
+    grade: Grade | None
 
 
 class _StoredSegments:
@@ -182,22 +191,33 @@ class Ledger:
         row = self._row("SELECT verdict, reason, log, failing_tests FROM grades WHERE key = ?", key)
         return Grade(Verdict(row[0]), row[1], row[2], json.loads(row[3])) if row else None
 
+    def notes(self, episode: str) -> Notes:
+        """Of an episode that has a rollout."""
+        query = """SELECT policy, harness_version, log, grade FROM episodes JOIN texts ON episode = key
+                   WHERE key = ?"""
+        policy, harness_version, log, grade = self._row(query, episode)
+        return Notes(policy, harness_version, log, self.grade(grade))
+
     def calls(self, episode: str) -> list[Call]:
+        query = "SELECT segment, prompt_length, length, logprobs FROM calls WHERE episode = ? ORDER BY number"
+        rows = self._database.execute(query, [episode]).fetchall()
+        return [
+            replace(call, tokens=self._tokens(*row))
+            for call, row in zip(self.transcript(episode), rows, strict=True)
+        ]
+
+    def transcript(self, episode: str) -> list[Call]:
+        """The calls without their token ids, which are slow to read. Equal messages are one object."""
         packed = self._row("SELECT transcript FROM texts WHERE episode = ?", episode)[0]
         transcript = msgspec.json.decode(zstd.decompress(packed))
-        query = """SELECT segment, prompt_length, length, logprobs, cached, side, delivered, constrained
+        query = """SELECT prompt_length, length, cached, side, delivered, constrained
                    FROM calls WHERE episode = ? ORDER BY number"""
         rows, calls = self._database.execute(query, [episode]).fetchall(), []
-        for numbers, (segment, prompt, length, logprobs, cached, *flags) in zip(
-            transcript["calls"], rows, strict=True
-        ):
+        for numbers, (prompt, length, cached, *flags) in zip(transcript["calls"], rows, strict=True):
             tools, *messages, reply = (transcript["parts"][number] for number in numbers)
-            tokens, usage = (
-                self._tokens(segment, prompt, length, logprobs),
-                Usage(prompt, length - prompt, cached),
-            )
+            usage = Usage(prompt, length - prompt, cached)
             side, delivered, constrained = map(bool, flags)
-            calls.append(Call(messages, reply, tokens, side, delivered, constrained, tools, usage))
+            calls.append(Call(messages, reply, None, side, delivered, constrained, tools, usage))
         return calls
 
     def trainable_tokens(self, episode: str) -> list[Tokens]:
