@@ -5,15 +5,17 @@ from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import stdtrit
+from scipy.special import ndtri, stdtrit
 
 Floats = NDArray[np.float64]
 
 ALPHA = 0.05
 DRAWS = 10_000
 DRAWS_AT_ONCE = 500
-BOOTSTRAP_FROM = 30
+BOOTSTRAP_FROM = 60
 """With fewer informative tasks than this, a percentile bootstrap is too narrow."""
+_DENOMINATOR = 2**6 * 3**3 * 5**2 * 7
+"""A multiple of the usual products of attempts, seeds and harnesses."""
 
 
 @dataclass(frozen=True)
@@ -32,14 +34,63 @@ def paired_interval(differences: Floats, attempts: float, alpha: float = ALPHA) 
     """An interval for the mean of per-task differences in solve rate, each from `attempts` per arm.
 
     The bootstrap only ever sees the values that occurred. Where nearly all tasks share one difference,
-    usually 0, it takes that for certainty, so there a t interval gets two pseudo-differences of ±1/attempts.
+    usually 0, it takes that for certainty, so there each bound allows for a difference that was not seen.
     """
-    differences = differences.round(12)
-    _, counts = np.unique(differences, return_counts=True)
-    if len(differences) - counts.max() >= BOOTSTRAP_FROM:
-        return bootstrap_interval(differences, np.ones(len(differences)), alpha)
-    padded = t_interval(np.append(differences, [1 / attempts, -1 / attempts]), alpha)
-    return Interval(max(padded.low, -1.0), min(padded.high, 1.0), "adjusted_t")
+    values, counts = np.unique(differences.round(12), return_counts=True)
+    tasks = len(differences)
+    mean, differing = float(counts @ values / tasks), tasks - int(counts.max())
+    if differing >= BOOTSTRAP_FROM:
+        return _exact_bootstrap(values, counts / tasks, tasks, alpha)
+    median = values[counts.cumsum().searchsorted([(tasks - 1) // 2, tasks // 2], side="right")].mean()
+    variance = float(counts @ (values - mean) ** 2) / max(tasks - 1, 1)
+    down, up = (
+        _margin(tasks, variance, differing, int(counts[against].sum()), attempts, alpha)
+        for against in (values > median, values < median)
+    )
+    return Interval(max(mean - down, -1.0), min(mean + up, 1.0), "adjusted_t")
+
+
+def expected_mde(tasks: int, variance: float, differing: float, attempts: float) -> float:
+    """The MDE of a typical `paired_interval` between equal arms, where a difference has this variance."""
+    if differing >= BOOTSTRAP_FROM:
+        margin = float(ndtri(1 - ALPHA / 2) * np.sqrt(variance / tasks))
+    else:
+        margin = min(1.0, _margin(tasks, variance, differing, differing / 2, attempts, ALPHA))
+    return Interval(-margin, margin, "t").mde
+
+
+def _margin(
+    tasks: int, variance: float, differing: float, against: float, attempts: float, alpha: float
+) -> float:
+    """A t margin with one pseudo-difference on its side, which adds to the sum and to the sum of squares.
+
+    With one attempt and no differing task it is 1, and the bound is about 3 / tasks: the rule of three. More
+    attempts shrink it slowly, as they say nothing of tasks that were not drawn. Tasks that fall `against`
+    this side show that the spread is real, and not one tail of a rare effect. The constants were chosen on
+    the grid of benchmarks/intervals.py, which also tries cells between its points.
+    """
+    pseudo = 1 / np.cbrt(attempts) / (1 + against / 2 + differing / BOOTSTRAP_FROM)
+    t = stdtrit(max(tasks - 1, 1), 1 - alpha / 2)
+    return float(pseudo + t * np.sqrt(tasks * variance + pseudo**2)) / tasks
+
+
+def _exact_bootstrap(values: Floats, shares: Floats, tasks: int, alpha: float) -> Interval:
+    """The percentile bootstrap of a mean over all possible draws: a resample's sum is a convolution power.
+
+    That is far quicker than 10,000 draws, and has no noise in the far tails that Bonferroni needs.
+    Values with no coarse common step are shared between the two nearest points of a fine grid.
+    """
+    mean = shares @ values
+    deviation = np.sqrt(shares @ (values - mean) ** 2)
+    step = max(np.gcd.reduce(np.rint(values * _DENOMINATOR).astype(np.int64)) / _DENOMINATOR, deviation / 8)
+    size = 1 << int(16 * deviation * np.sqrt(tasks) / step).bit_length()
+    below, part = np.divmod(values / step, 1)
+    points = np.concatenate([below, below + 1]).astype(np.int64) % size
+    one_task = np.bincount(points, np.concatenate([shares * (1 - part), shares * part]), size)
+    first = round(tasks * mean / step) - size // 2
+    sums = np.roll(np.fft.irfft(np.fft.rfft(one_task) ** tasks), -first).cumsum()
+    low, high = ((first + sums.searchsorted([alpha / 2, 1 - alpha / 2])) * step / tasks).round(10) + 0.0
+    return Interval(float(low), float(high), "bootstrap")
 
 
 def ratio_interval(totals: Floats, sizes: Floats) -> Interval:
