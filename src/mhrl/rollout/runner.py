@@ -34,6 +34,8 @@ class Slot:
     harness: Harness
     admitted: Admitted
     attempt: int
+    series: str | None = None
+    """Slots that differ only in this are independent samples."""
 
 
 @dataclass(frozen=True)
@@ -49,8 +51,8 @@ class Runner:
         return content_key(self.settings.model_dump(), self.sandbox.limits.model_dump())
 
     def key(self, policy: Policy, slot: Slot) -> str:
-        task = slot.admitted.key
-        return content_key(policy.key, slot.harness.key, task, self._settings_key, slot.stage, slot.attempt)
+        parts = policy.key, slot.harness.key, slot.admitted.key, self._settings_key, slot.stage, slot.attempt
+        return content_key(*parts) if slot.series is None else content_key(*parts, slot.series)
 
     def missing(self, policy: Policy, slots: Sequence[Slot]) -> list[Slot]:
         return [slot for slot in slots if not self.ledger.is_graded(self.key(policy, slot), self.oracle.key)]

@@ -29,6 +29,7 @@ from mhrl.rollout.runner import Runner, Slot
 from mhrl.sandbox.host import open_sandbox
 from mhrl.store.ledger import FILE_NAME, Ledger, Planned, open_ledger
 from mhrl.store.run import EVALUATE, Run
+from mhrl.study.allocation import Allocation
 from mhrl.study.endpoints import open_budget, require_same_model
 from mhrl.study.folder import drive
 from mhrl.study.labels import label_episodes
@@ -104,7 +105,7 @@ class Campaign:
         return roster.admitted
 
     def slots(
-        self, stage: str, roster: Sequence[Admitted], attempts: list[tuple[Harness, int]]
+        self, stage: str, roster: Sequence[Admitted], attempts: Sequence[tuple[Harness, int | Allocation]]
     ) -> list[Slot]:
         """A task's attempts lie together, so the engine shares their prompt."""
         for harness, _ in attempts:
@@ -113,11 +114,13 @@ class Campaign:
                 harness.install(self.runner.sandbox)
                 self.progress(f"install {harness.name}", 1, 1)
                 self._installed[harness.name] = harness
-        return [
-            Slot(stage, harness, admitted, attempt)
-            for admitted, (harness, count) in itertools.product(roster, attempts)
-            for attempt in range(count)
-        ]
+        slots = []
+        for admitted, (harness, each) in itertools.product(roster, attempts):
+            count, series = (
+                (each, None) if isinstance(each, int) else (each.attempts[admitted.task.id], each.series)
+            )
+            slots += [Slot(stage, harness, admitted, attempt, series) for attempt in range(count)]
+        return slots
 
     def episodes(
         self, arm: str, seed: int | None, policy: Policy | None, slots: Sequence[Slot], closed: bool = False

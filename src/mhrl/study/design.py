@@ -11,6 +11,7 @@ from mhrl.harnesses.harness import Harness
 from mhrl.harnesses.own import OwnHarness
 from mhrl.harnesses.registry import get_harness
 from mhrl.settings import read_toml
+from mhrl.study.allocation import Earlier, find_earlier
 from mhrl.study.file import Study, find_study
 from mhrl.study.setup import Setup, validated
 from mhrl.tasks.load import load_tasks
@@ -28,6 +29,7 @@ class Design:
     rules: dict[str, Rule]
     """By arm."""
     base: Weights
+    earlier: Earlier | None
 
 
 def resolve(name: str | Path, out: Path) -> Design:
@@ -35,6 +37,8 @@ def resolve(name: str | Path, out: Path) -> Design:
     study, folder = validated(Study, read_toml(path), path), path.parent
     source, held_out = study.harnesses.source, study.harnesses.held_out
     private = [out, *(folder / each.source for each in (*study.tasks.train, *study.tasks.eval))]
+    if earlier_at := study.evaluate.allocate_from:
+        private.append(folder / earlier_at)
     named = {name: f"{path}: harnesses.source.{index}: " for index, name in enumerate(source)}
     named |= {} if held_out is None else {held_out: f"{path}: harnesses.held_out: "}
     harnesses = resolve_harnesses(named, study, path, private)
@@ -53,9 +57,13 @@ def resolve(name: str | Path, out: Path) -> Design:
             raise InputError(f"{path}: arms.{arm}.rule: {error}") from error
     train, evaluation = load_tasks(study.tasks.train, folder), load_tasks(study.tasks.eval, folder)
     _refuse_overlap(train, evaluation, path)
+    try:
+        earlier = find_earlier(earlier_at, folder, out, [t.id for t in evaluation]) if earlier_at else None
+    except InputError as error:
+        raise InputError(f"{path}: evaluate.allocate_from: {error}") from error
     base = find_weights(study.model, folder, study.precision)
     study.engine.context_of(base.folder)
-    return Design(path.stem, study, train, evaluation, harnesses, rules, base)
+    return Design(path.stem, study, train, evaluation, harnesses, rules, base, earlier)
 
 
 def resolve_harnesses(

@@ -70,6 +70,8 @@ class Evaluate(Settings):
     attempts: _Attempts = 2
     """Per task and source harness."""
     held_out_attempts: _Attempts = 4
+    allocate_from: str | None = Field(None, min_length=1)
+    """Earlier outcomes, as a table or a run folder. Both numbers of attempts are then means over tasks."""
 
 
 class Study(Setup):

@@ -9,6 +9,7 @@ from typing import Any
 
 from mhrl.store.manifest import Manifest
 from mhrl.store.run import EVALUATE
+from mhrl.study.allocation import allocate, allocation_facts
 from mhrl.study.arms import Arms
 from mhrl.study.campaign import Campaign
 from mhrl.study.corpora import Corpora
@@ -24,6 +25,12 @@ class Stages:
         self._endpoints = {name: campaign.endpoint(name) for name in design.study.endpoints}
         self._corpora = Corpora(design, campaign, campaign.roster(design.train_tasks, "train"))
         self._eval = campaign.roster(design.eval_tasks, "eval")
+        harnesses, settings = self._study.harnesses, self._study.evaluate
+        self._means = dict.fromkeys(harnesses.source, settings.attempts)
+        if harnesses.held_out:
+            self._means[harnesses.held_out] = settings.held_out_attempts
+        tasks, ledger = [each.task.id for each in self._eval], campaign.runner.ledger
+        self._allocations = allocate(design.earlier, ledger, tasks, self._means) if design.earlier else {}
 
     def walk(self) -> dict[str, Any]:
         study, base, corpora = self._study, self._design.base, self._corpora
@@ -47,10 +54,10 @@ class Stages:
         return self._facts(arms, corpus, collector[0])
 
     def _evaluate(self, models: dict[tuple[str, int | None], Weights | None]) -> None:
-        campaign, harnesses, settings = self._campaign, self._study.harnesses, self._study.evaluate
-        attempts = [(self._design.harnesses[name], settings.attempts) for name in harnesses.source]
-        if harnesses.held_out:
-            attempts.append((self._design.harnesses[harnesses.held_out], settings.held_out_attempts))
+        campaign, harnesses = self._campaign, self._design.harnesses
+        attempts = [
+            (harnesses[name], self._allocations.get(name, mean)) for name, mean in self._means.items()
+        ]
         slots = campaign.slots(EVALUATE, self._eval, attempts)
         for (arm, seed), weights in models.items():
             campaign.episodes(arm, seed, campaign.policy(weights) if weights else None, slots)
@@ -69,6 +76,7 @@ class Stages:
             "manifest": corpus and {**corpus.summary(), "collector": collector},
             "task_sets": self._task_sets(arms, corpus),
             "training": arms.trained,
+            "allocation": allocation_facts(self._allocations),
             "study": study.model_dump(),
         }
 
