@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from mhrl.errors import require_linux
+from mhrl.errors import InputError, require_linux
 from mhrl.progress import Progress, silent
 lazy from mhrl.credit.rules import load_rule
-lazy from mhrl.report.build import Choices, build_report
+lazy from mhrl.report.build import Choices
 lazy from mhrl.report.credit import credit_document
 lazy from mhrl.report.files import write_report
+lazy from mhrl.report.sources import report_of_files
 lazy from mhrl.sandbox.cache import describe
 lazy from mhrl.sandbox.cache import prune as prune_cache
 lazy from mhrl.store.outcomes import read_outcomes
@@ -131,18 +132,32 @@ def assign_credit(table: str | Path, rule: str, *, seed: int = 0) -> Document:
 
 
 def make_report(
-    source: str | Path,
+    source: str | Path | Sequence[str | Path],
     out: str | Path | None = None,
     *,
     held_out: str | None = None,
-    contrasts: Sequence[tuple[str, str]] = (),
+    contrasts: Sequence[str | tuple[str, str]] = (),
+    baseline: str | None = None,
+    minimal: str | None = None,
+    corpus: str | Path | None = None,
+    arms: Sequence[str] = (),
+    harnesses: Sequence[str] = (),
 ) -> Document:
-    """The analysis of a run folder or an outcome table. With `out`, it is written there as HTML and JSON."""
-    if Path(source).is_dir():
-        with open_run(Path(source)) as run:
-            document = report_of(run, Choices(held_out, contrasts))
+    """The analysis of a run folder, an outcome table, or SWE-bench run reports, written into `out` if given.
+
+    `corpus` is the table of the episodes that were trained on. `arms` and `harnesses` name the run reports.
+    """
+    paths = [Path(each) for each in ([source] if isinstance(source, str | Path) else source)]
+    choices = Choices(held_out, contrasts, baseline, minimal)
+    if not any(path.is_dir() for path in paths):
+        document = report_of_files(paths, choices, Path(corpus) if corpus else None, arms, harnesses)
+    elif len(paths) > 1 or corpus or arms or harnesses:
+        raise InputError(
+            "A run folder is reported alone, with no other source, --corpus, --arm or --harness."
+        )
     else:
-        document = build_report(read_outcomes(Path(source)), Choices(held_out, contrasts))
+        with open_run(paths[0]) as run:
+            document = report_of(run, choices)
     if out:
         write_report(document, Path(out))
     return document

@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 from scipy import stats
 
-from mhrl.analysis.identity import harness_identity
+from mhrl.analysis.identity import binned, harness_identity
 from mhrl.credit.assign import assign, mark_kept
 from mhrl.credit.rules import load_rule
 
@@ -64,3 +64,17 @@ def test_one_harness_or_too_few_tasks_give_no_figures():
     assert (alone.excess_pp, alone.slope, few.excess_pp, few.low_pp) == (None,) * 4
     assert "two harnesses" in alone.undefined
     assert "10 kept tasks" in few.undefined
+
+
+def test_the_binned_probe_reads_what_the_linear_one_cannot():
+    # Both harnesses have a mean advantage of 0, and only one ever has zeros.
+    rows = [
+        (f"t{n}", h, 0.0, value)
+        for n in range(40)
+        for h, size in (("g", 0), ("h", 1))
+        for value in (size, -size)
+    ]
+    table = pl.DataFrame(rows, ["task", "harness", "reward", "advantage"], orient="row")
+    assert harness_identity(table).excess_pp == pytest.approx(0, abs=1)
+    probe = harness_identity(table, probe=binned)
+    assert (probe.accuracy_pct, probe.null_pct) == pytest.approx((100, 50))

@@ -6,30 +6,12 @@ import polars as pl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from reports import cell, column, report
 from scipy import stats
 
 from mhrl.errors import InputError, IntegrityError
-from mhrl.report.build import build_report
+from mhrl.report.build import Training, build_report
 from mhrl.store.outcomes import read_outcomes
-
-
-def cell(arm, harness, rewards, **columns):
-    """One reward, or a list of them, per task."""
-    return [
-        {"arm": arm, "harness": harness, "task": f"t{task}", "reward": reward, **columns}
-        for task, attempts in enumerate(rewards)
-        for reward in (attempts if isinstance(attempts, list) else [attempts])
-    ]
-
-
-def report(*cells, **options):
-    return build_report(
-        pl.DataFrame([row for rows in cells for row in rows], infer_schema_length=None), **options
-    )
-
-
-def column(document, section, key):
-    return [entry[key] for entry in document[section]]
 
 
 def test_a_level_weighs_tasks_equally_and_pools_seeds():
@@ -169,6 +151,15 @@ def test_only_an_interval_clear_of_zero_is_called_a_difference(wins, contrast, w
 
 def test_many_arms_are_each_compared_with_the_first():
     assert column(report(*(cell(arm, "h", [0]) for arm in "abcdefg")), "contrasts", "b") == ["a"] * 6
+    document = report(*(cell(arm, "h", [0]) for arm in [*"abcde", "within", "cross"]))
+    assert column(document, "contrasts", "b") == ["within", *"aaaaaa"]
+
+
+def test_a_contrast_can_name_arms_that_hold_a_colon():
+    [contrast] = report(cell("qwen3:8b", "h", [1]), cell("a:b", "h", [0]), contrasts=["qwen3:8b:a:b"])[
+        "contrasts"
+    ]
+    assert (contrast["a"], contrast["b"], contrast["delta_pp"]) == ("qwen3:8b", "a:b", 100)
 
 
 @pytest.mark.parametrize(
@@ -176,8 +167,10 @@ def test_many_arms_are_each_compared_with_the_first():
     [
         ({"held_out": "reakt"}, "Did you mean 'react'"),
         ({"contrasts": [("cros", "within")]}, "Did you mean 'cross'"),
+        ({"baseline": "withn"}, "Did you mean 'within'"),
+        ({"minimal": "reakt"}, "Did you mean 'react'"),
         ({"contrasts": [("cross", "cross")]}, "with itself"),
-        ({"held_out": "react", "run": {"source_harnesses": ["react"]}}, "not held out"),
+        ({"held_out": "react", "training": Training(["react"])}, "not held out"),
     ],
 )
 def test_a_wrong_name_is_bad_input(options, message):

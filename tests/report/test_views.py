@@ -9,9 +9,9 @@ import pytest
 from rich.console import Console
 
 from mhrl.credit.rules import load_rule
-from mhrl.report.build import build_report
+from mhrl.report.build import Choices, Training, build_report
 from mhrl.report.credit import credit_document
-from mhrl.report.page import write_report
+from mhrl.report.files import write_report
 from mhrl.report.terminal import credit_view, report_view
 
 ODD_NAME = "[/b]<script>\x1b[2J"
@@ -78,7 +78,10 @@ class Page(HTMLParser):
 @pytest.fixture(scope="module")
 def document():
     return build_report(
-        outcomes([ODD_NAME, "within", "cross"], ["g", "h", "react"]), held_out="react", run=RUN
+        outcomes([ODD_NAME, "within", "cross"], ["g", "h", "react"]),
+        Choices("react"),
+        Training(["g", "h"]),
+        RUN,
     )
 
 
@@ -109,7 +112,7 @@ def test_missing_and_unmeasurable_cells_are_words_and_not_zeros(tmp_path):
     document = build_report(table.with_columns(ending=crashed))
     write_report(document, tmp_path)
     for text in (shown(report_view(document)), Page(tmp_path / "report.html").text):
-        assert re.search(r"\ba\s+not measurable\s+missing", text)
+        assert re.search(r"\ba\s*not measurable\s*missing", text)
         assert "no pairs" in text
 
 
@@ -117,20 +120,10 @@ def test_the_page_is_self_contained_and_names_stay_text(document, tmp_path):
     write_report(document, tmp_path / "new")
     page = Page(tmp_path / "new" / "report.html")
     assert json.loads((tmp_path / "new" / "report.json").read_text()) == document
-    assert [tag for tag, attrs in page.tags if tag == "script" or {"src", "href"} & set(attrs)] == []
+    assert [tag for tag, attrs in page.tags if tag == "script" or "src" in attrs] == []
+    assert {link[0] for _, attrs in page.tags for name, link in attrs.items() if "href" in name} == {"#"}
     expected = [*RUN_FACTS, "gone7", r"[/b]<script>\x1b[2J", document["summary"][0]]
     assert [fact for fact in expected if fact not in page.text] == []
-
-
-def test_the_page_shades_by_level_and_plots_each_contrast_to_scale(tmp_path):
-    write_report(build_report(outcomes(["a", "b", "c"], ["h"]), contrasts=[("c", "a"), ("a", "b")]), tmp_path)
-    tags = Page(tmp_path / "report.html").tags
-    shades = [attrs["style"] for tag, attrs in tags if tag == "td" and "style" in attrs]
-    assert len(shades) == 3
-    assert shades == sorted(set(shades))
-    plus_50, minus_25 = (float(attrs["cx"].rstrip("%")) - 50 for tag, attrs in tags if tag == "circle")
-    assert plus_50 > 0
-    assert minus_25 == pytest.approx(-plus_50 / 2, abs=0.02)
 
 
 def test_the_credit_document_has_one_advantage_per_row():

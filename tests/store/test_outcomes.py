@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mhrl.errors import InputError
+from mhrl.report.spreadsheet import guarded
 from mhrl.store.outcomes import read_outcomes
 
 CLEAN = "task,harness,arm,seed,attempt,reward\n007,aider,a,17,0,1\n007,aider,a,17,1,0\nNA,react,b,,0,\n"
@@ -140,3 +141,25 @@ def test_any_text_gives_valid_rewards_or_an_input_error(tmp_path_factory, noise,
         assert set(read_outcomes(path)["reward"]) <= {0, 1, None}
     except InputError as error:
         assert "noise.csv" in str(error)
+
+
+def test_inline_rewards_retries_and_action_labels_are_checked_by_row(read):
+    text = (
+        "task,harness,reward,Inline_Reward,retries,action_labels\nt,h,0,TRUE,2,Search  test+edit\nt,h,1,,,\n"
+    )
+    assert read(text).select("inline_reward", "retries", "action_labels").rows() == [
+        (1, 2, "search test+edit"),
+        (None, None, None),
+    ]
+    for old, new in (("TRUE", "maybe"), ("Search", "think")):
+        with pytest.raises(InputError, match=f"row 2: .* '{new}"):
+            read(text.replace(old, new))
+
+
+@given(st.text("'=+-@a,\"", min_size=1))
+def test_a_name_that_was_guarded_for_spreadsheets_reads_back_as_it_was(tmp_path_factory, name):
+    path = tmp_path_factory.getbasetemp() / "guarded.csv"
+    table = pl.DataFrame({"task": [name], "harness": "h", "reward": 1}).with_columns(guarded(pl.col("task")))
+    table.write_csv(path)
+    assert table["task"][0][0] not in "=+-@"
+    assert read_outcomes(path)["task"].to_list() == [name]

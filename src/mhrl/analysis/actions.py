@@ -18,6 +18,7 @@ from mhrl.analysis.intervals import ALPHA, BOOTSTRAP_FROM, DRAWS, Floats, paired
 from mhrl.episode import Action
 
 ACTIONS = [action.value for action in Action]
+_SHARES = [f"{kind} {action}" for kind in ("primary", "multi") for action in ACTIONS]
 _EPISODES_AT_ONCE, _COMPARISONS_AT_ONCE, _DRAWS_AT_ONCE = 20_000, 128, 500
 
 
@@ -57,13 +58,14 @@ def action_mixes(outcomes: pl.DataFrame) -> dict[tuple[Any, ...], Mix]:
         episodes.drop("action_labels")
         .hstack(counts)
         .group_by(*CELL, "task")
-        .agg(pl.col("^share.*$").mean().round(12), pl.col("turns").sum(), episodes=pl.len())
+        .agg(pl.col(_SHARES).mean().round(12), pl.col("turns").sum(), episodes=pl.len())
         .sort("task")
     )
     return {
         cell: Mix(
             rows["task"].to_numpy(),
-            *np.hsplit(rows.select("^share.*$").to_numpy(), 2),
+            rows.select(_SHARES[: len(ACTIONS)]).to_numpy(),
+            rows.select(_SHARES[len(ACTIONS) :]).to_numpy(),
             episodes=int(rows["episodes"].sum()),
             turns=int(rows["turns"].sum()),
         )
@@ -80,8 +82,7 @@ def _shares(labels: pl.Series) -> pl.DataFrame:
     meaning_ka = np.hstack([np.eye(len(ACTIONS))[has_ka.argmax(axis=1)], has_ka]).astype(np.uint8)
     kind = words.cast(pl.Enum(kinds)).to_physical().to_numpy()
     counts = np.add.reduceat(meaning_ka[kind], turns.cumsum(dtype=np.int64) - turns, dtype=np.int32)
-    names = [f"share{index}" for index in range(counts.shape[1])]
-    return pl.DataFrame(counts / turns[:, None], names, orient="row").with_columns(turns=turns)
+    return pl.DataFrame(counts / turns[:, None], _SHARES, orient="row").with_columns(turns=turns)
 
 
 def divergence(p: NDArray[Any], q: NDArray[Any]) -> NDArray[Any]:

@@ -10,7 +10,7 @@ import typer
 from mhrl import api
 from mhrl.cli import views
 from mhrl.cli.progress import live_progress
-from mhrl.errors import InputError, MhrlError
+from mhrl.errors import MhrlError
 
 app = typer.Typer(
     help="Train a coding model by RL through several agent harnesses, and measure what carries over.",
@@ -213,28 +213,48 @@ def credit(
 
 @app.command()
 def report(
-    source: Annotated[Path, typer.Argument(metavar="SOURCE", help="A run folder or an outcome table.")],
+    source: Annotated[
+        list[Path],
+        typer.Argument(metavar="SOURCE...", help="A run folder, an outcome table, or SWE-bench run reports."),
+    ],
     held_out: Annotated[str | None, typer.Option(metavar="HARNESS", help="The held-out harness.")] = None,
     contrast: Annotated[
         list[str] | None, typer.Option(metavar="A:B", help="Arm A minus arm B. Repeat for more.")
     ] = None,
+    baseline: Annotated[
+        str | None, typer.Option(metavar="ARM", help="Measure gains from it.  [default: the warm start]")
+    ] = None,
+    minimal: Annotated[
+        str | None,
+        typer.Option(metavar="HARNESS", help="Measure the other harnesses against it.  [default: react]"),
+    ] = None,
+    corpus: Annotated[
+        Path | None, typer.Option(metavar="TABLE", help="The outcomes that the arms were trained on.")
+    ] = None,
+    arm: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Of all run reports, or repeated for each.")
+    ] = None,
+    harness: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Of all run reports, or repeated for each.")
+    ] = None,
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Write report.html and report.json here.")
+        Path | None, typer.Option(metavar="DIR", help="Write the page, the tables and the figures here.")
     ] = None,
     as_json: Json = False,
 ) -> None:
     """Analyse a run, or outcomes that were made elsewhere."""
-    pairs = [_pair(text) for text in contrast or ()]
-    _show(api.make_report(source, out, held_out=held_out, contrasts=pairs), views.report, as_json, out)
-
-
-def _pair(text: str) -> tuple[str, str]:
-    match text.split(":"):
-        case [a, b] if a and b:
-            return a, b
-    raise InputError(
-        f"--contrast takes two arms with one colon between them, as in cross:within, not {text!r}."
+    document = api.make_report(
+        source,
+        out,
+        held_out=held_out,
+        contrasts=contrast or (),
+        baseline=baseline,
+        minimal=minimal,
+        corpus=corpus,
+        arms=arm or (),
+        harnesses=harness or (),
     )
+    _show(document, views.report, as_json, out)
 
 
 def main() -> None:

@@ -23,7 +23,7 @@ def show(view: View, document: Document, written: Path | None) -> None:
     for block in view(document):
         console.print(block)
     if written:
-        print(f"\nWrote {written / 'report.html'} and {written / 'report.json'}")
+        print(f"\nWrote {written / 'report.html'}, and beside it report.json, tables and figures.")
 
 
 def complain(message: str) -> None:

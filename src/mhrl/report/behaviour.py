@@ -13,10 +13,16 @@ from mhrl.report.text import Json
 
 
 def action_document(
-    outcomes: pl.DataFrame, arms: Sequence[str], harnesses: Sequence[str], pairs: Sequence[Pair]
+    outcomes: pl.DataFrame,
+    arms: Sequence[str],
+    harnesses: Sequence[str],
+    pairs: Sequence[Pair],
+    baseline: str,
 ) -> Json | None:
     if "action_labels" not in outcomes.columns or not (mixes := action_mixes(outcomes)):
         return None
+    compared = {frozenset(pair) for pair in [*pairs, (baseline,)]}
+    pairs = [*pairs, *((arm, baseline) for arm in arms if {arm, baseline} not in compared)]
     wanted = [
         *(("arms", {"harness": h, "a": a, "b": b}, (a, h), (b, h)) for a, b in pairs for h in harnesses),
         *(

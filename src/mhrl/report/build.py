@@ -1,7 +1,7 @@
-"""The report document. The terminal, the page and the files show its numbers and compute none of their own."""
+"""The report document. The terminal, the page and the files only show its numbers."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -53,8 +53,12 @@ def build_report(
     choices: Choices = Choices(),
     training: Training = Training(),
     run: Json | None = None,
+    unsubmitted: Mapping[tuple[str, str], int] = {},
 ) -> dict[str, Any]:
-    """Analyse one row per planned episode. `run` is carried along and shown."""
+    """Analyse one row per planned episode. `run` is carried along and shown.
+
+    `unsubmitted` counts, by cell, the tasks of the data set that were never attempted.
+    """
     outcomes, facts, held_out = _checked(outcomes), run or {}, choices.held_out
     arms = outcomes["arm"].unique(maintain_order=True).to_list()
     harnesses = outcomes["harness"].unique(maintain_order=True).to_list()
@@ -77,7 +81,11 @@ def build_report(
         .rows_by_key(CELL, named=True, unique=True)
     )
     grid = list(itertools.product(arms, harnesses))
-    levels = [_level(*cell, cells[cell], excluded) for cell in grid if cell in cells]
+    levels = [
+        _level(*cell, cells[cell], excluded) | {"unsubmitted_tasks": unsubmitted.get(cell, 0)}
+        for cell in grid
+        if cell in cells
+    ]
     differences = facts.get("arm_differences", {})
     profiles = {name: Profile(name, each, rows, differences) for name, each in members.items() if each}
     inline = inline_disagreement(measurable) if "inline_reward" in outcomes.columns else None
@@ -108,7 +116,7 @@ def build_report(
         "gains": [gain for profile in profiles.values() for gain in profile.gains(arms, baseline)],
         "harness_gains": harness_gains(rates, arms, harnesses, minimal) if minimal else [],
         "signals": list(training.signals),
-        "actions": action_document(measurable, arms, harnesses, pairs),
+        "actions": action_document(measurable, arms, harnesses, pairs, baseline),
         "inline_reward": inline and asdict(inline),
         "usage": cell_usage(outcomes, facts) if run and "seconds" in outcomes.columns else [],
         "run": run,

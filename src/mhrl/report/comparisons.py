@@ -62,12 +62,13 @@ class Profile:
     def _estimated(self, a: str, b: str) -> Json:
         sides = self._rates[a], self._rates[b]
         whole = asdict(contrast(paired(*sides)))
-        each = [
-            {"harness": harness}
-            | (asdict(contrast(paired(*(s.filter(harness=harness) for s in sides)))) if several else whole)
-            for several in [len(self._harnesses) > 1]
-            for harness in self._harnesses
-        ]
+
+        def under(harness: str) -> Json:
+            if len(self._harnesses) == 1:
+                return whole
+            return asdict(contrast(paired(*(side.filter(harness=harness) for side in sides))))
+
+        each = [{"harness": harness} | under(harness) for harness in self._harnesses]
         return {"a": a, "b": b, "profile": self._name, **whole} | {
             "harnesses": [one["harness"] for one in each if one["tasks"]],
             "by_harness": each,

@@ -7,7 +7,7 @@ from mhrl.report.text import Json, count, listing
 
 
 def notes(document: Json) -> list[str]:
-    return [*_interval_notes(document), *_cell_notes(document), *_training_notes(document)]
+    return [*_interval_notes(document), *_cell_notes(document), *_declaration_notes(document)]
 
 
 def _interval_notes(document: Json) -> Iterator[str]:
@@ -27,10 +27,11 @@ def _interval_notes(document: Json) -> Iterator[str]:
         )
     if len(methods) > 1:
         yield (
-            f"The {len(methods)} intervals are not corrected for multiple comparisons: between equal arms, "
-            "about 1 in 20 excludes zero by chance."
+            "Between equal arms, about 1 in 20 of the 95% intervals excludes zero by chance. A Bonferroni "
+            "interval allows for the other contrasts on its profile: for a declared one, the other "
+            "declared ones."
         )
-    if document["seeds"]:
+    if any(len(seeds) > 1 for seeds in document["seeds"].values()):
         yield (
             "The seeds of an arm are pooled per task. Intervals cover the choice of tasks and attempts, and "
             "not how another training seed would turn out."
@@ -63,10 +64,7 @@ def _cell_notes(document: Json) -> Iterator[str]:
             )
 
 
-def _training_notes(document: Json) -> Iterator[str]:
-    if (document["run"] or {}).get("training"):
-        yield (
-            "Training: mixed is the share of groups whose rewards differ, and zero the share of kept "
-            "episodes with no advantage. ESS is the effective-sample-size share of the replay. bf16 changed "
-            "is the share of weights that still differ from the start once rounded to bf16."
-        )
+def _declaration_notes(document: Json) -> Iterator[str]:
+    for a, b in document["declared_contrasts"]:
+        if not {a, b} <= set(document["arms"]):
+            yield f"{a} − {b} was declared in advance, but one of its arms has since left the study."

@@ -7,7 +7,7 @@ from mhrl.errors import InputError, suggest
 Pair = tuple[str, str]
 
 ALL_PAIRS_UP_TO = 6
-"""With more arms than this, the default is each arm against the first."""
+"""With more arms than this, the default is each arm against the first, and cross against within."""
 _BASELINES = ("warm_start", "sft", "base")
 
 
@@ -35,9 +35,15 @@ def chosen_pairs(arms: list[str], declared: Sequence[Pair], asked: Sequence[Pair
     kept = [(a, b) for a, b in declared if a in arms and b in arms and (b, a) not in asked]
     if kept or asked:
         return list(dict.fromkeys([*kept, *asked]))
+    every = [(later, earlier) for index, later in enumerate(arms) for earlier in arms[:index]]
     if len(arms) > ALL_PAIRS_UP_TO:
-        return [(arm, arms[0]) for arm in arms[1:]]
-    return [(later, earlier) for index, later in enumerate(arms) for earlier in arms[:index]]
+        return list(dict.fromkeys([*filter(is_main, every), *((arm, arms[0]) for arm in arms[1:])]))
+    return every
+
+
+def is_main(pair: Pair) -> bool:
+    """Whether it is the paper's own question."""
+    return {arm.lower() for arm in pair} == {"cross", "within"}
 
 
 def baseline_of(arms: list[str], asked: str | None) -> str:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from mhrl.analysis.noise import INLINE_TOLERANCE_PCT
+from mhrl.report.pairs import is_main
 from mhrl.report.text import Json, count, declared_differences, listing, number, pair, reading, signed
 
 SMALL_STUDY_TASKS = 100
@@ -14,9 +16,11 @@ def summary(document: Json) -> list[str]:
         *(_answer(contrast, document) for contrast in lead),
         *([] if lead else [_levels(document)]),
         *_other_contrasts([contrast for contrast in contrasts if contrast not in lead], document),
+        *_unsubmitted(document),
         *_unsolved_columns(document),
         *_power(contrasts, document),
         *_ratios(document),
+        *_inline_rewards(document),
     ]
 
 
@@ -37,9 +41,10 @@ def scope(document: Json) -> str:
 
 
 def _lead(contrasts: list[Json]) -> list[Json]:
-    """Cross against within if it was compared, else the first contrast. Never chosen by its result."""
+    """The first declared contrast, else cross against within, else the first. Never chosen by its result."""
     pairs = [(contrast["a"], contrast["b"]) for contrast in contrasts]
-    chosen = [arms for arms in pairs if set(arms) == {"cross", "within"}] or pairs
+    declared = [(contrast["a"], contrast["b"]) for contrast in contrasts if not contrast["exploratory"]]
+    chosen = declared or list(filter(is_main, pairs)) or pairs
     lead = [contrast for contrast, arms in zip(contrasts, pairs, strict=True) if arms == chosen[0]]
     return sorted(lead, key=lambda contrast: contrast["profile"] != "held_out")
 
@@ -66,9 +71,22 @@ def _answer(contrast: Json, document: Json) -> str:
             f" That does not show them to be equal: a true difference under {number(contrast['mde_pp'], 1)} "
             "pp could easily be missed."
         )
+    return " ".join([sentence, *_caveats(contrast)])
+
+
+def _caveats(contrast: Json) -> Iterator[str]:
+    if reading(contrast) != "unclear":
+        if reading(corrected := contrast["bonferroni"]) == "unclear":
+            yield f"Corrected for {count(corrected['comparisons'], 'comparison')}, the interval holds zero."
+        if contrast["ungraded"]["least_pp"] <= 0 <= contrast["ungraded"]["most_pp"]:
+            yield "The ungraded episodes could be enough to undo the difference."
+    if seeds := contrast["seeds"]:
+        deltas = [each["delta_pp"] for each in seeds["deltas"] if each["delta_pp"] is not None]
+        if deltas and min(deltas) < 0 < max(deltas):
+            low, high = signed(min(deltas)), signed(max(deltas))
+            yield f"Its sign changes between training seeds, from {low} to {high} pp."
     if contrast["arm_differences"]:
-        sentence += f" Note that {declared_differences(contrast)}."
-    return sentence
+        yield f"Note that {declared_differences(contrast)}."
 
 
 def _levels(document: Json) -> str:
@@ -89,7 +107,8 @@ def _other_contrasts(others: list[Json], document: Json) -> Iterator[str]:
     clear = []
     for contrast in others:
         if reading(contrast) != "unclear":
-            details = [f"{signed(contrast['delta_pp'])} pp", declared_differences(contrast)]
+            corrected = "not after correction" * (reading(contrast["bonferroni"]) == "unclear")
+            details = [f"{signed(contrast['delta_pp'])} pp", corrected, declared_differences(contrast)]
             profile = (
                 f" on the {contrast['profile'].replace('_', '-')} profile" if document["held_out"] else ""
             )
@@ -98,6 +117,16 @@ def _other_contrasts(others: list[Json], document: Json) -> Iterator[str]:
         yield f"Other intervals that exclude zero ({len(clear)} of {len(others)}): {listing(clear, most=4)}."
     else:
         yield "Every other contrast has an interval that holds zero."
+
+
+def _unsubmitted(document: Json) -> Iterator[str]:
+    for level in document["levels"]:
+        if (absent := level["unsubmitted_tasks"]) and (tasks := level["own_tasks"]):
+            yield (
+                f"{level['arm']} under {level['harness']} had no prediction for {count(absent, 'task')} of "
+                f"its data set. They are left out. Counted as unsolved, they would lower its rate to "
+                f"{number(level['own_rate_pct'] * tasks / (tasks + absent), 1)}%."
+            )
 
 
 def _unsolved_columns(document: Json) -> Iterator[str]:
@@ -133,4 +162,12 @@ def _ratios(document: Json) -> Iterator[str]:
         yield (
             f"{where}, the mean solve rate varies by a factor of {listing(effects)}. "
             "A ratio has no interval, and noise alone puts it above 1."
+        )
+
+
+def _inline_rewards(document: Json) -> Iterator[str]:
+    if (inline := document["inline_reward"]) and not inline["within_tolerance"]:
+        yield (
+            f"The inline rewards disagree with the oracle on {number(inline['disagreement_pct'])}% of "
+            f"episodes, over the tolerance of {INLINE_TOLERANCE_PCT}%, so they cannot stand in for it."
         )

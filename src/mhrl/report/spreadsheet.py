@@ -1,4 +1,4 @@
-"""Text in a CSV file. A spreadsheet would run a cell that starts like a formula, so that gets an apostrophe."""
+"""Text in a CSV file. A cell that a spreadsheet would take for a formula gets an apostrophe."""
 
 import polars as pl
 

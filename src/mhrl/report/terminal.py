@@ -10,8 +10,9 @@ from rich.console import Group, RenderableType
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from mhrl.report import prose, tables
-from mhrl.report.tables import Table
+from mhrl.report import prose
+from mhrl.report.tables import checks, contrasts, levels, provenance, signal
+from mhrl.report.tables.table import Table
 from mhrl.report.text import count, listing, printable
 
 FIGURES_WIDTH = 64
@@ -23,12 +24,18 @@ OMISSIONS_SHOWN = 5
 def report_view(document: dict[str, Any]) -> RenderableType:
     blocks: list[RenderableType] = [Group(_text(prose.title(document), "bold"), _text(prose.scope(document)))]
     blocks += [_text(sentence) for sentence in document["summary"]]
-    blocks += [*_in_strips(tables.matrix(document)), _text(tables.ratios(document))]
-    blocks += [strip for table in tables.side_matrices(document) for strip in _in_strips(table)]
-    blocks += [_table(table) for table, _ in tables.contrast_tables(document)]
-    if run := document["run"]:
-        blocks += [_table(table) for table in [*tables.usage_tables(document), *tables.run_tables(run)]]
-        blocks += [_first_rows(table) for table in tables.omission_tables(run)]
+    matrices = levels.matrix(document), levels.full_roster(document)
+    blocks += [strip for table in matrices if table.rows for strip in _in_strips(table)]
+    shown = [
+        *(
+            contrasts.contrasts(document, profile).without(contrasts.BONFERRONI)
+            for profile in ("held_out", "source")
+        ),
+        *(signal.audit(document), signal.identity(document), checks.inline_reward(document)),
+        *(provenance.usage(document), provenance.versions(document), provenance.provenance(document)),
+    ]
+    blocks += [_table(table) for table in shown if table.rows]
+    blocks += [_first_rows(table) for table in checks.omissions(document) if table.rows]
     blocks += [_text(note, "dim") for note in document["notes"]]
     return _spaced(blocks)
 
@@ -43,7 +50,7 @@ def credit_view(document: dict[str, Any]) -> RenderableType:
     if len(document["pooled_arms"]) > 1:
         blocks.append(_text(f"The arms {listing(document['pooled_arms'])} were pooled as one corpus."))
     if document["kept_tasks"]:
-        blocks += [_table(table) for table in tables.credit_tables(document)]
+        blocks += [_table(table) for table in signal.credit_tables(document)]
     else:
         blocks.append(
             _text("No task has mixed outcomes, so every advantage is 0 and there is nothing to learn.")
@@ -74,7 +81,7 @@ def _table(table: Table) -> RenderableType:
         grid.add_column(_text(name), justify="left" if words else "right", overflow="fold", width=width)
     for row in table.rows:
         grid.add_row(*map(_text, row))
-    return Group(_text(table.title, "bold"), grid)
+    return Group(_text(table.title, "bold"), grid, *[_text(table.note, "dim")] * bool(table.note))
 
 
 def _figure_width(table: Table, index: int) -> int:
@@ -89,8 +96,8 @@ def _in_strips(table: Table) -> Iterator[RenderableType]:
             strips.append([])
         strips[-1].append(index)
     for strip in strips:
-        header, *rows = [[row[index] for index in (0, *strip)] for row in (table.header, *table.rows)]
-        yield _table(Table(table.title if strip is strips[0] else f"{table.title}, continued", header, rows))
+        title = table.title if strip is strips[0] else f"{table.title}, continued"
+        yield _table(replace(table.select([0, *strip]), title=title, note=table.note * (strip is strips[-1])))
 
 
 def _first_rows(table: Table) -> RenderableType:

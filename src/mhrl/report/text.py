@@ -1,32 +1,44 @@
 """How numbers and names are written, in sentences and in tables alike."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 Json = dict[str, Any]
 
 ABSENT = "–"
 
 
+class Number(str):
+    """A figure or an interval as it is shown. It keeps its values, which a CSV file gives in its place."""
+
+    values: tuple[float, ...]
+
+    def __new__(cls, text: str, *values: float) -> Self:
+        shown = super().__new__(cls, text)
+        shown.values = values
+        return shown
+
+
 def number(value: float | None, digits: int = 2) -> str:
-    return ABSENT if value is None else f"{value:,.{digits}f}"
+    return ABSENT if value is None else Number(f"{value:,.{digits}f}", value)
 
 
 def dollars(value: float | None) -> str:
-    return ABSENT if value is None else f"${value:,.{2 if value >= 1 else 4}f}"
+    return ABSENT if value is None else Number(f"${value:,.{2 if value >= 1 else 4}f}", value)
 
 
 def signed(value: float | None) -> str:
     """With its sign, which a value too small to show keeps: +0.00 is above zero and 0.00 is zero."""
     if value is None:
         return ABSENT
-    return f"{value:+.2f}".replace("-", "−") if value else "0.00"
+    return Number(f"{value:+.2f}".replace("-", "−") if value else "0.00", value)
 
 
 def bounds(estimate: Json) -> str:
-    if estimate["low_pp"] is None:
-        return ABSENT
-    return f"[{signed(estimate['low_pp'])}, {signed(estimate['high_pp'])}]"
+    """A star marks the interval for small samples."""
+    low, high = estimate["low_pp"], estimate["high_pp"]
+    star = "*" * (estimate.get("interval") == "adjusted_t")
+    return ABSENT if low is None else Number(f"[{signed(low)}, {signed(high)}]{star}", low, high)
 
 
 def reading(estimate: Json) -> str:
@@ -58,4 +70,6 @@ def listing(names: Sequence[str], most: int = 6) -> str:
 
 def printable(text: str) -> str:
     """Control and direction-changing characters as visible escapes, so that a name can only be read."""
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

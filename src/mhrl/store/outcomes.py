@@ -10,10 +10,13 @@ from pathlib import Path
 
 import polars as pl
 
-from mhrl.episode import Verdict
+from mhrl.episode import Action, Verdict
 from mhrl.errors import InputError, suggest
 
-KNOWN = ("task", "harness", "arm", "seed", "attempt", "reward", "verdict", "ending", "has_patch")
+KNOWN = (
+    *("task", "harness", "arm", "seed", "attempt", "reward", "verdict", "ending", "has_patch"),
+    *("inline_reward", "retries", "action_labels"),
+)
 EPISODE = ("arm", "seed", "harness", "task", "attempt")
 EMPTY = ("", "na", "n/a", "#n/a", "nan", "null", "none")
 TRUTH = {"true": "1", "false": "0", "yes": "1", "no": "0"}
@@ -61,7 +64,8 @@ def read_outcomes(path: Path, *, partial_credit: bool = False) -> pl.DataFrame:
         _integers(sheet, "attempt"),
         _rewards(sheet, verdicts, partial_credit),
     ]
-    optional = (verdicts, _snake_case(sheet.words("ending")), _flags(sheet, "has_patch"))
+    optional = [verdicts, _snake_case(sheet.words("ending")), _flags(sheet, "has_patch")]
+    optional += [_score(sheet, "inline_reward", partial_credit), _integers(sheet, "retries"), _turns(sheet)]
     columns += [column for column in optional if column.name in sheet.cells.columns]
     columns += [_typed(column) for column in sheet.cells.drop(KNOWN, strict=False)]
     table = pl.DataFrame(columns)
@@ -143,7 +147,9 @@ def _csv(path: Path, text: str) -> _Sheet:
         for index, name in enumerate(names)
         if labels[index].strip() or any(record[index].strip() for record in body.values())
     ]
-    return _Sheet(path, pl.DataFrame(columns), pl.Series(list(body)))
+    # An apostrophe keeps a spreadsheet from taking a name for a formula, and is no part of the name.
+    cells = pl.DataFrame(columns).with_columns(pl.all().str.replace(r"^'('*[=+\-@\t\r])", "$1"))
+    return _Sheet(path, cells, pl.Series(list(body)))
 
 
 def _records(text: str, delimiter: str, *, strict: bool = False) -> Iterator[list[str]]:
@@ -227,14 +233,25 @@ def _flags(sheet: _Sheet, column: str) -> pl.Series:
     return numbers == 1
 
 
-def _rewards(sheet: _Sheet, verdicts: pl.Series, partial_credit: bool) -> pl.Series:
-    words = sheet.words("reward")
+def _turns(sheet: _Sheet) -> pl.Series:
+    words, action = sheet.words("action_labels").str.replace_all(r"\s+", " "), f"({'|'.join(Action)})"
+    problem = f"is not a list of turns, as in 'search edit+test'. The actions are {', '.join(Action)}"
+    sheet.refuse(~words.str.contains(f"^{action}([ +]{action})*$").fill_null(True), "action_labels", problem)
+    return words
+
+
+def _score(sheet: _Sheet, column: str, partial_credit: bool) -> pl.Series:
+    words = sheet.words(column)
     given = _numbers(words)
     valid = given.is_between(0, 1) if partial_credit else given.is_in([0.0, 1.0])
     allowed = "a number from 0 to 1" if partial_credit else "0 or 1"
     problem = f"is not {allowed}. Leave the reward empty for an infrastructure error"
-    sheet.refuse(words.is_not_null() & ~valid.fill_null(False), "reward", problem)
+    sheet.refuse(words.is_not_null() & ~valid.fill_null(False), column, problem)
+    return given
 
+
+def _rewards(sheet: _Sheet, verdicts: pl.Series, partial_credit: bool) -> pl.Series:
+    given = _score(sheet, "reward", partial_credit)
     reward_of = {verdict.value: verdict.reward for verdict in Verdict}
     unknown = ~verdicts.is_in(list(reward_of)).fill_null(True)
     if unknown.any():

@@ -1,0 +1,1 @@
+"""The report's figures. They keep the paper's numbers."""
