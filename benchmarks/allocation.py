@@ -9,6 +9,7 @@ and no forecast in it. Bias is measured in a second evaluation, in which one arm
 """
 
 import argparse
+import itertools
 import time
 from collections import defaultdict
 
@@ -20,7 +21,7 @@ from mhrl.analysis.allocation import Forecast, apportion
 from mhrl.analysis.intervals import paired_interval
 from mhrl.report.plan import plan_document
 
-TASKS, CHECKPOINTS, EARLIER_ATTEMPTS = 500, 6, 4
+TASKS = 500
 SMALL_NOISE = 0.3
 """On the log-odds. It gives uniform attempts about the paper's MDEs."""
 LEAD = 0.3
@@ -36,15 +37,15 @@ def rates(rng: np.random.Generator, tasks: np.ndarray, noise: float) -> np.ndarr
     return expit(tasks + rng.normal(0, noise, len(tasks)))
 
 
-def earlier(rng: np.random.Generator, tasks: np.ndarray, noise: float) -> pl.DataFrame:
+def earlier(
+    rng: np.random.Generator, tasks: np.ndarray, noise: float, checkpoints: int = 6, attempts: int = 4
+) -> pl.DataFrame:
     names = pl.select(pl.int_range(len(tasks)).cast(pl.String).str.zfill(5)).to_series()
-    rewards = [
-        rng.random((EARLIER_ATTEMPTS, len(tasks))) < rates(rng, tasks, noise) for _ in range(CHECKPOINTS)
-    ]
+    rewards = [rng.random((attempts, len(tasks))) < rates(rng, tasks, noise) for _ in range(checkpoints)]
     return pl.DataFrame(
         {
-            "task": pl.concat([names] * CHECKPOINTS * EARLIER_ATTEMPTS, rechunk=True),
-            "arm": np.repeat(np.arange(CHECKPOINTS), EARLIER_ATTEMPTS * len(tasks)),
+            "task": pl.concat([names] * checkpoints * attempts, rechunk=True),
+            "arm": np.repeat(np.arange(checkpoints), attempts * len(tasks)),
             "reward": np.ravel(rewards).astype(float),
         }
     ).with_columns(harness=pl.lit("h"))
@@ -90,6 +91,20 @@ def simulate(noise: float, studies: int) -> pl.DataFrame:
     return pl.DataFrame(rows)
 
 
+def forecasts_from_less(studies: int) -> pl.DataFrame:
+    """`mde_pp` against the mean MDE that the report then gives, for a budget of 4 attempts."""
+    rng, rows = np.random.default_rng(0), []
+    for size, history, _ in itertools.product((20, 100, 500), ((1, 1), (2, 2), (6, 4)), range(studies)):
+        tasks = log_odds(rng, size)
+        plan = plan_document(earlier(rng, tasks, SMALL_NOISE, *history), 4)
+        k = np.array(list(plan["attempts"].values()))
+        a, b = (rng.binomial(k, rates(rng, tasks, SMALL_NOISE)) / k for _ in range(2))
+        reported = 100 * paired_interval(a - b, np.median(k)).mde
+        rows.append((size, np.prod(history), plan["recommended"] == "allocated", plan["mde_pp"], reported))
+    columns = ["tasks", "earlier_attempts", "allocated", "forecast_mde", "reported_mde"]
+    return pl.DataFrame(rows, columns, orient="row").group_by(columns[:2], maintain_order=True).mean()
+
+
 def time_a_large_plan() -> None:
     rng = np.random.default_rng(0)
     table = earlier(rng, log_odds(rng, 50_000), SMALL_NOISE)
@@ -108,6 +123,7 @@ def main() -> None:
             target = plans.filter(plan="uniform 8")["exact_mde"].item()
             enough = plans.filter(pl.col("plan").str.starts_with("allocated"), pl.col("exact_mde") <= target)
             print("The smallest that reaches uniform 8:", enough["plan"].first())
+        print(forecasts_from_less(studies // 20))
     time_a_large_plan()
 
 

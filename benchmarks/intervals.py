@@ -23,6 +23,7 @@ from mhrl.analysis.levels import task_rates
 from mhrl.store.outcomes import read_outcomes
 
 TARGET = 0.93
+BANDS = ["to 3", "3 to 10", "10 to 30", "30 to 60", "over 60"]
 BATCH, MOST_BATCHES = 500, 64
 
 
@@ -74,7 +75,7 @@ def summarise(cells: pl.DataFrame) -> pl.DataFrame:
     to_t = (pl.col("width") / pl.col("t_width")).filter(pl.col("t_coverage") >= TARGET)
     return (
         cells.sort("differing")
-        .group_by(pl.col("differing").cut([3, 10, 30, 60]), maintain_order=True)
+        .group_by(pl.col("differing").bin_intervals([3, 10, 30, 60], labels=BANDS), maintain_order=True)
         .agg(
             cells=pl.len(),
             lowest=pl.col("coverage").min(),
