@@ -33,7 +33,7 @@ def in_turn(*answers):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self._send(200, {"data": self.server.models}, {})
+        self._send(200, {"version": "0.1.2"} if self.path == "/version" else {"data": self.server.models}, {})
 
     def do_POST(self):
         server, request = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))

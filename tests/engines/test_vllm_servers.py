@@ -17,6 +17,7 @@ from mhrl.engines.http import Replicas
 from mhrl.engines.settings import EngineSettings, Serving
 from mhrl.engines.vllm_servers import flags, replica_gpus, served_name, vllm_servers
 from mhrl.errors import HostError, InputError, Paused
+from mhrl.rollout.policy import model_policy
 from mhrl.weights import find_weights
 
 STAND_IN = f"""#!{sys.executable}
@@ -142,3 +143,11 @@ def test_only_the_users_servers_that_hold_the_weights_are_used(tiny):
         two.models = [other]
         with pytest.raises(Paused, match=f"vllm serve {tiny.folder} --served-model-name"):
             find()
+
+
+def test_a_servers_own_version_is_noted(tiny):
+    noted = []
+    with fake_server(None, [{"id": served_name(tiny), "max_model_len": 2048}]) as server:
+        policy = model_policy(tiny, VLLM, Serving(servers=[server.url]), lambda *pin: noted.append(pin))
+        with policy.start():
+            assert noted == [("vLLM", "0.1.2")]

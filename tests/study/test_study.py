@@ -9,6 +9,7 @@ import sqlite3
 import subprocess
 import sys
 import time
+from importlib.metadata import version
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from mhrl.errors import InfraError, InputError, IntegrityError, MhrlError
 from mhrl.harnesses.guest.rewrite import format_file
 from mhrl.rollout import runner
 from mhrl.store.manifest import load_manifest
+from mhrl.store.run import open_run
 from mhrl.study.folder import drive
 
 STUDY = """
@@ -65,7 +67,7 @@ def study(inputs, tmp_path):
 
 @pytest.fixture(scope="module")
 def first_run(inputs):
-    (inputs / "study.toml").write_text(STUDY.format(folder=inputs))
+    (inputs / "study.toml").write_text('contrasts = ["cross:warm_start"]' + STUDY.format(folder=inputs))
     return mhrl.run(inputs / "study.toml", inputs / "run")
 
 
@@ -119,6 +121,33 @@ def test_arms_share_a_manifest_and_a_step_count_and_sft_sees_only_successes(firs
     assert all(task.startswith("train") for task in replayed.episodes["task"])
 
 
+def test_the_report_has_the_runs_pins_task_sets_signals_and_actions_without_its_checkpoints(first_run, out):
+    run = first_run["run"]
+    assert run["versions"]["torch"] == [version("torch")]
+    assert [(each["role"], each["tasks"]) for each in run["task_sets"][::3]] == [("train", 5), ("eval", 2)]
+    assert [signal["audit"] for signal in first_run["signals"]] == [
+        each["audit"] for each in run["training"][1:]
+    ]
+    assert "never compete" in first_run["disclosures"]["Grouping boundary"][0]
+    react = [cell for cell in first_run["actions"]["shares"] if cell["harness"] == "react"]
+    solved = [level["rate_pct"] for level in first_run["levels"] if level["harness"] == "react"]
+    assert [cell["primary_pct"]["edit"] for cell in react] == solved  # Its only command is the fix.
+    assert "rewrite" not in {cell["harness"] for cell in first_run["actions"]["shares"]}
+    assert (out / "figures/curves-arms.pdf").exists()
+    for part in ("checkpoints", "manifests"):
+        shutil.rmtree(out / part)
+    assert mhrl.make_report(out) == first_run
+
+
+def test_a_contrast_that_is_added_after_training_is_exploratory_and_a_declared_one_stays(
+    first_run, study, out
+):
+    report = mhrl.run(study(("precision", 'contrasts = ["within:base"]\nprecision')), out)
+    marked = [(c["a"], c["b"], c["exploratory"]) for c in report["contrasts"] if c["profile"] == "held_out"]
+    assert marked == [("cross", "warm_start", False), ("within", "base", True)]
+    assert "within − base (exploratory)" in (out / "report.html").read_text()
+
+
 def test_a_second_run_does_nothing_wherever_its_inputs_lie(inputs, first_run, out, tmp_path):
     moved = shutil.copytree(inputs, tmp_path / "moved", ignore=shutil.ignore_patterns("run"))
     (moved / "study.toml").write_text(STUDY.format(folder=".") + "[machine]\nconcurrency = 3\n")
@@ -165,7 +194,8 @@ def test_more_attempts_reuse_the_episodes_already_collected(study, out):
 
 def test_an_added_arm_with_a_users_rule_and_fewer_harnesses_is_trained_alone_and_named(study, out, tmp_path):
     (tmp_path / "mine.py").write_text("def centred(table):\n    return table['reward'] - 0.5\n")
-    path = study(more='[arms.mine]\nrule = "mine.py:centred"\nharnesses = ["rewrite"]\n')
+    more = '[arms.mine]\nrule = "mine.py:centred"\nharnesses = ["rewrite"]\n'
+    path = study(("precision", 'contrasts = ["mine:cross"]\nprecision'), more=more)
     before = query(out, "SELECT * FROM episodes")
     report = mhrl.run(path, out)
     after = query(out, "SELECT * FROM episodes")
@@ -174,6 +204,7 @@ def test_an_added_arm_with_a_users_rule_and_fewer_harnesses_is_trained_alone_and
         assert contrast["arm_differences"] == (
             {"mine": "replays only rewrite"} if contrast["a"] == "mine" else {}
         )
+    assert report["signals"][-1]["audit"] == report["run"]["training"][-1]["audit"]
     (tmp_path / "mine.py").write_text("def centred(table):\n    return table['reward'] - 0.4\n")
     assert list(to_do(path, out)) == ["train mine, seed 17", "evaluate mine, seed 17"]
 
@@ -215,6 +246,8 @@ def test_a_quarantined_episode_is_shown_and_does_not_reopen_a_frozen_collection(
     monkeypatch.setattr(runner, "roll_out", failing_one)
     path, out = study(('"collection"', '"none"'), ('[arms.cross]\nrule = "cross"', "")), tmp_path / "run"
     assert mhrl.run(path, out)["run"]["manifest"]["episodes"] == 39
+    with open_run(out) as run:
+        assert run.outcomes["retries"].sum() == runner.TRIES - 1
     assert [episode["reason"] for episode in mhrl.status(out)["quarantined"]] == ["the node fell over"]
     assert to_do(path, out) == {}
 
@@ -308,6 +341,11 @@ def test_a_collection_with_nothing_to_learn_stops_and_says_why(study, tmp_path):
         (("attempts = 4", "attempts = true"), "collect.attempts: should be a valid integer, not True"),
         (("max_tokens = 1", "temperature = 0"), "episode.temperature: RL needs samples that differ"),
         (("learning_rate = 1e-3", 'regime = "records", step_tokens = 9'), "a step is one call"),
+        (("precision", 'contrasts = ["cros:base"]\nprecision'), "contrasts: .*Did you mean 'cross'"),
+        (
+            ("precision", 'contrasts = ["cross:base", "base:cross"]\nprecision'),
+            "contrasts: 'base with cross' is listed twice",
+        ),
         (("arms.cross", "arms.base"), "'base' cannot name an arm"),
         (("precision =", "precision"), "cannot be read as TOML.*line 3"),
     ],
