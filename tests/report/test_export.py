@@ -1,5 +1,6 @@
 import csv
 import json
+import resource
 import shutil
 import sqlite3
 import subprocess
@@ -9,7 +10,8 @@ from pathlib import Path
 
 import polars as pl
 import pytest
-from helpers import GOLD, calc_row, write_lines
+from fake_server import fake_server, reply
+from helpers import GOLD, bash, calc_row, write_lines
 from sample_run import LATIN_1, ODD_ARM, ODD_TASK, make_run
 
 import mhrl
@@ -66,12 +68,19 @@ def test_no_two_predictions_share_a_file_and_a_task_and_no_two_files_a_model(run
     assert "Not UTF-8: the patch of 1 episode." in document["notes"][1]
 
 
-def test_an_evaluation_is_graded_the_same_from_its_predictions(tmp_path):
+def test_an_endpoints_evaluation_is_graded_the_same_from_its_predictions(tmp_path):
+    def answer(request):
+        return reply(bash("sed -i s/-/+/ calc.py" if len(request["messages"]) == 2 else "submit"))
+
     tasks = write_lines(tmp_path / "tasks.jsonl", [calc_row(tmp_path)])
-    mhrl.evaluate(tasks, ["react"], ["reference"], tmp_path / "eval")
+    with fake_server(answer) as server:
+        mhrl.evaluate(tasks, ["react"], ["hosted"], tmp_path / "eval", endpoint=server.url)
     export_run(tmp_path / "eval", "predictions", tmp_path / "one.jsonl")
     (result,) = mhrl.grade(tmp_path / "one.jsonl", tasks)["results"]
-    assert (result["model_name_or_path"], result["verdict"]) == ("reference+react+attempt0", "resolved")
+    assert (result["model_name_or_path"], result["verdict"]) == ("hosted+react+attempt0", "resolved")
+    export_run(tmp_path / "eval", "atif", tmp_path / "atif")
+    steps = json.loads((tmp_path / "atif/hosted+react/calc+attempt0.json").read_text())["steps"]
+    assert steps[2]["observation"]["results"] == [{"content": "[exit 0]", "extra": {"role": "user"}}]
     with pytest.raises(InputError, match=r"No manifest .* use --format atif"):
         export_run(tmp_path / "eval", "tokens", tmp_path / "tokens.parquet")
 
@@ -205,6 +214,18 @@ def test_an_interrupted_export_leaves_nothing(run, monkeypatch, format, reader, 
     monkeypatch.setattr(reader, method, interrupt)
     with pytest.raises(KeyboardInterrupt):
         export_run(run, format)
+    assert list(run.parent.iterdir()) == [run]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_file_that_cannot_grow_is_explained(run, format):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, before[1]))
+    try:
+        with pytest.raises(InputError, match=r"Cannot write .*File too large"):
+            export_run(run, format)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
     assert list(run.parent.iterdir()) == [run]
 
 

@@ -5,6 +5,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import polars as pl
+
 from mhrl.errors import InputError, suggest
 from mhrl.progress import Progress, silent
 from mhrl.report.export import atif, outcomes, predictions, tokens
@@ -59,8 +61,8 @@ def export_run(
             job.notes.append("The run has not finished.")
         try:
             written = write(job)
-        except OSError as error:
-            reason = error.strerror or error
+        except (OSError, pl.exceptions.ComputeError) as error:  # The second is Parquet's for a full disk.
+            reason = getattr(error, "strerror", None) or error
             raise InputError(f"Cannot write {out}: {reason}. Name another place with --out.") from error
     return {"format": format, "stage": job.stage, "out": str(out), **asdict(written), "notes": job.notes}
 
