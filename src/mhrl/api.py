@@ -10,6 +10,7 @@ lazy from mhrl.credit.rules import load_rule
 lazy from mhrl.report.build import Choices
 lazy from mhrl.report.credit import credit_document
 lazy from mhrl.report.files import write_report
+lazy from mhrl.report.plan import plan_from
 lazy from mhrl.report.sources import report_of_files
 lazy from mhrl.sandbox.cache import describe
 lazy from mhrl.sandbox.cache import prune as prune_cache
@@ -161,3 +162,11 @@ def make_report(
     if out:
         write_report(document, Path(out))
     return document
+
+
+def plan(table: str | Path, attempts: int, *, harnesses: Sequence[str] = (), pilot: bool = False) -> Document:
+    """The difference that a mean of `attempts` per task can detect, and where to spend them.
+
+    `table` holds earlier outcomes, and may be a run folder. With `pilot`, they come out of the budget.
+    """
+    return plan_from(Path(table), attempts, harnesses=harnesses, pilot=pilot)

@@ -128,7 +128,7 @@ def test_a_small_study_of_zeros_claims_nothing_and_says_what_it_could_miss():
     document = report(*cells, held_out="react", run={"name": "n", "arm_differences": {"cross": "two rounds"}})
     answer = document["summary"][0]
     assert answer.startswith("On the held-out harness, react, these data cannot tell cross from within")
-    margin = 100 * stats.t.ppf(0.975, 17) * (2 / 17 / 18) ** 0.5
+    margin = 100 * (1 + stats.t.ppf(0.975, 15)) / 16
     assert f"−{margin:.2f} to +{margin:.2f}" in answer
     assert "does not show them to be equal" in answer
     assert "cross also differs: two rounds" in answer

@@ -43,7 +43,7 @@ def test_the_bonferroni_interval_over_five_comparisons_is_scipys_99_percent_inte
 
 
 def test_a_difference_that_does_not_survive_correction_or_missing_episodes_says_so():
-    b = cell("b", "h", [1] * 9 + [0] * 191 + [None] * 10)
+    b = cell("b", "h", [1] * 7 + [0] * 193 + [None] * 10)
     document = report(cell("a", "h", [0] * 210), b, *(cell(arm, "h", [0] * 210) for arm in "cdef"))
     assert "b solves more than a" in document["summary"][0]
     assert "Corrected for 15 comparisons, the interval holds zero" in document["summary"][0]

@@ -36,6 +36,7 @@ def read(tmp_path):
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("task,harness", "Task,HARNESS").replace("aider,a,17,1", "Aider,A,17,1"),
         CLEAN.replace(",1\n", ",TRUE\n").replace(",0\n", ",False\n").replace(",\n", ",NA\n"),
+        CLEAN.replace("aider,a,17,1", "\uff41ider,a,17,1"),
         CLEAN.replace(",", " , "),
         CLEAN.replace("\n", "\n\n,,,,,\n"),
         CLEAN.replace("\n", ",\n"),
@@ -145,7 +146,7 @@ def test_any_text_gives_valid_rewards_or_an_input_error(tmp_path_factory, noise,
 
 def test_inline_rewards_retries_and_action_labels_are_checked_by_row(read):
     text = (
-        "task,harness,reward,Inline_Reward,retries,action_labels\nt,h,0,TRUE,2,Search  test+edit\nt,h,1,,,\n"
+        "task,harness,reward,Inline Reward,retries,action_labels\nt,h,0,TRUE,2,Search  test+edit\nt,h,1,,,\n"
     )
     assert read(text).select("inline_reward", "retries", "action_labels").rows() == [
         (1, 2, "search test+edit"),

@@ -131,9 +131,10 @@ def _bootstrap(sides: list[tuple[NDArray[np.int64], Floats, Floats]]) -> Floats:
 def _shift(a_ta: Floats, b_ta: Floats, bounds: Floats) -> Shift:
     differences = {}
     for action, gaps, (low, high) in zip(ACTIONS, (a_ta - b_ta).round(10).T, bounds.tolist(), strict=False):
-        if 0 < np.count_nonzero(gaps) < BOOTSTRAP_FROM:  # The pseudo-differences are as large as any seen.
-            interval = paired_interval(gaps, 1 / np.abs(gaps).max())
-            low, high = interval.low, interval.high
+        if 0 < np.count_nonzero(gaps) < BOOTSTRAP_FROM:
+            largest = float(np.abs(gaps).max())  # A difference that was not seen is taken to be as large.
+            interval = paired_interval(gaps / largest, 1)
+            low, high = largest * interval.low, largest * interval.high
         differences[action] = {
             "delta_pp": round(100 * float(gaps.mean()), 8) + 0.0,
             "low_pp": round(100 * low, 8) if gaps.any() else None,

@@ -78,7 +78,7 @@ class Profile:
     def _corrected(self, a: str, b: str, comparisons: int) -> Json:
         wider = contrast(paired(self._rates[a], self._rates[b]), max(1, comparisons))
         bounds = {"comparisons": comparisons, "low_pp": wider.low_pp, "high_pp": wider.high_pp}
-        return self._estimate(a, b) | {"bonferroni": bounds}
+        return self._estimate(a, b) | {"bonferroni": bounds | {"interval": wider.interval}}
 
     def _ungraded(self, a: str, b: str) -> Json:
         """The difference had every ungraded episode scored 0 or 1, in both arms alike or in opposite ways."""

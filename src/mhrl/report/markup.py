@@ -10,6 +10,7 @@ from mhrl.report.tables.table import Table
 from mhrl.report.text import ABSENT, Number, printable
 
 _FACTS = ["Item", "Value"]
+_STAR = "A star marks an adjusted t interval, as too few tasks differ for a bootstrap."
 _LATEX = str.maketrans(
     {char: f"\\{char}" for char in "&%$#_{}"}
     # After the \\ of a row, a bracket or a star would be an argument. A backquote would form ligatures.
@@ -20,6 +21,12 @@ _LATEX = str.maketrans(
 )
 
 
+def _note(table: Table) -> str:
+    """On the page, the star is explained once for all tables."""
+    starred = any(isinstance(cell, Number) and cell.endswith("*") for row in table.rows for cell in row)
+    return f"{table.note} {_STAR * starred}".strip()
+
+
 def markdown(table: Table) -> str:
     def line(cells: list[str]) -> str:
         return f"| {' | '.join(map(_markdown_text, cells))} |"
@@ -28,7 +35,7 @@ def markdown(table: Table) -> str:
     rule = "|" + "".join("---|" if index < table.text_columns else "--:|" for index in range(len(header)))
     grid = "\n".join([line(header), rule, *map(line, table.rows)])
     return (
-        "\n\n".join(filter(None, [f"**{_markdown_text(table.title)}**", grid, _markdown_text(table.note)]))
+        "\n\n".join(filter(None, [f"**{_markdown_text(table.title)}**", grid, _markdown_text(_note(table))]))
         + "\n"
     )
 
@@ -47,7 +54,7 @@ def latex(table: Table) -> str:
         r"% Needs \usepackage{booktabs}",
         r"\begin{table}",
         r"\centering\small",
-        rf"\caption{{{_latex_text(f'{table.title}. {table.note}'.strip())}}}",
+        rf"\caption{{{_latex_text(f'{table.title}. {_note(table)}'.strip())}}}",
         rf"\label{{tab:{table.name}}}",
         rf"\begin{{tabular}}{{{('l' * table.text_columns).ljust(len(header), 'r')}}}",
         *(r"\toprule", line(header), r"\midrule", *map(line, table.rows), r"\bottomrule"),

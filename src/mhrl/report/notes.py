@@ -19,10 +19,10 @@ def _interval_notes(document: Json) -> Iterator[str]:
         "its interval holds zero. MDE is the smallest true difference that it would detect 80% of the time."
     )
     if "bootstrap" in methods:
-        yield "An unmarked interval is a percentile bootstrap over tasks, with 10,000 seeded draws."
+        yield "An unmarked interval is a percentile bootstrap over tasks."
     if "adjusted_t" in methods:
         yield (
-            "* marks a t interval with two added pseudo-differences of ±1/attempts. Fewer than "
+            "* marks a t interval whose bounds each allow for one difference that was not seen. Fewer than "
             f"{BOOTSTRAP_FROM} tasks depart from the most common difference there, too few for a bootstrap."
         )
     if len(methods) > 1:

@@ -28,7 +28,7 @@ def report_view(document: dict[str, Any]) -> RenderableType:
     blocks += [strip for table in matrices if table.rows for strip in _in_strips(table)]
     shown = [
         *(
-            contrasts.contrasts(document, profile).without(contrasts.BONFERRONI)
+            contrasts.contrasts(document, profile).without(contrasts.CORRECTION)
             for profile in ("held_out", "source")
         ),
         *(signal.audit(document), signal.identity(document), checks.inline_reward(document)),

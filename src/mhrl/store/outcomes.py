@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -171,7 +172,8 @@ def _header(path: Path, labels: Sequence[str]) -> list[str]:
     """Our own columns in lower case, the user's as they are, and a name for each that has none."""
     names: list[str] = []
     for number, label in enumerate(map(str.strip, labels), 1):
-        name = label.lower() if label.lower() in KNOWN else label or f"column_{number}"
+        ours = re.sub(r"[\s-]+", "_", label.lower())
+        name = ours if ours in KNOWN else label or f"column_{number}"
         if name in names:
             raise InputError(f"{path} has two columns called {name!r}. Remove or rename one.")
         names.append(name)
@@ -205,7 +207,8 @@ def _names(sheet: _Sheet, column: str) -> pl.Series:
     if column == "task":
         return names
     # "Aider" and "aider" would otherwise split one harness into two groups.
-    return sheet.cells.select(pl.col(column).first().over(pl.col(column).str.to_lowercase())).to_series()
+    folded = pl.col(column).str.normalize("NFKC").str.to_lowercase()
+    return sheet.cells.select(pl.col(column).first().over(folded)).to_series()
 
 
 def _snake_case(words: pl.Series) -> pl.Series:

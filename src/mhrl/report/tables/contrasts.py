@@ -3,7 +3,7 @@
 from mhrl.report.tables.table import Table
 from mhrl.report.text import ABSENT, Json, bounds, declared_differences, number, pair, reading, signed
 
-BONFERRONI = "Bonferroni interval"
+CORRECTION = ["Bonferroni interval", "Comparisons"]
 _ESTIMATE = ["Δ", "95% interval", "MDE", "Tasks"]
 _PROFILES = {"held_out": "held-out", "source": "source"}
 
@@ -15,6 +15,10 @@ def _estimate(estimate: Json) -> list[str]:
         number(estimate["mde_pp"]),
         number(estimate["tasks"], 0),
     ]
+
+
+def _correction(contrast: Json) -> list[str]:
+    return [bounds(contrast["bonferroni"]), number(contrast["bonferroni"]["comparisons"], 0)]
 
 
 def profile_title(document: Json, profile: str) -> str:
@@ -31,7 +35,7 @@ def contrasts(document: Json, profile: str) -> Table:
             _name(contrast, document, "exploratory" * (marked and contrast["exploratory"])),
             reading(contrast),
             *_estimate(contrast),
-            bounds(contrast["bonferroni"]),
+            *_correction(contrast),
         ]
         for contrast in chosen
     ]
@@ -41,7 +45,7 @@ def contrasts(document: Json, profile: str) -> Table:
     elif not any(contrast["exploratory"] for contrast in chosen):
         note = "All were declared in advance."
     title = f"Contrasts {profile_title(document, profile)} (pp)"
-    header = ["Contrast", "Reading", *_ESTIMATE, BONFERRONI]
+    header = ["Contrast", "Reading", *_ESTIMATE, *CORRECTION]
     return Table(f"table-3-contrasts-{_PROFILES[profile]}", title, header, rows, 2, note)
 
 
@@ -62,11 +66,11 @@ def gains(document: Json) -> Table:
             kinds[gain["profile"]],
             reading(gain),
             *_estimate(gain),
-            bounds(gain["bonferroni"]),
+            *_correction(gain),
         ]
         for gain in document["gains"]
     ]
-    header = ["Contrast", "Gain", "Reading", *_ESTIMATE, BONFERRONI]
+    header = ["Contrast", "Gain", "Reading", *_ESTIMATE, *CORRECTION]
     note = "G_source can hold adaptation to the source harnesses. Only G_heldout tests what carries over."
     return Table("gains", f"Gains over {document['baseline']} (pp)", header, rows, 3, note)
 

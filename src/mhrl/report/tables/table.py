@@ -16,8 +16,8 @@ class Table:
     """How many columns on the left hold words. The rest hold numbers."""
     note: str = ""
 
-    def without(self, column: str) -> Table:
-        return self.select([index for index, name in enumerate(self.header) if name != column])
+    def without(self, columns: list[str]) -> Table:
+        return self.select([index for index, name in enumerate(self.header) if name not in columns])
 
     def select(self, columns: list[int]) -> Table:
         """They must include all that hold words."""
