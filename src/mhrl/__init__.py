@@ -1,6 +1,19 @@
 """Multi-harness RL for coding agents. Each command of `mhrl` is a function here."""
 
-from mhrl.api import assign_credit, cache, check, evaluate, grade, init, make_report, run, status
+from mhrl.api import (
+    assign_credit,
+    cache,
+    check,
+    evaluate,
+    export,
+    grade,
+    init,
+    make_report,
+    plan,
+    run,
+    status,
+    view,
+)
 from mhrl.errors import MhrlError
 
 __all__ = [
@@ -9,9 +22,12 @@ __all__ = [
     "cache",
     "check",
     "evaluate",
+    "export",
     "grade",
     "init",
     "make_report",
+    "plan",
     "run",
     "status",
+    "view",
 ]

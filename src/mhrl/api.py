@@ -1,14 +1,16 @@
 """One function per command. Imports are lazy, so `import mhrl` is instant."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from mhrl.errors import InputError, require_linux
 from mhrl.progress import Progress, silent
 lazy from mhrl.credit.rules import load_rule
+lazy from mhrl.report.browser.server import serve
 lazy from mhrl.report.build import Choices
 lazy from mhrl.report.credit import credit_document
+lazy from mhrl.report.export.formats import export_run
 lazy from mhrl.report.files import write_report
 lazy from mhrl.report.plan import plan_from
 lazy from mhrl.report.sources import report_of_files
@@ -170,3 +172,27 @@ def plan(table: str | Path, attempts: int, *, harnesses: Sequence[str] = (), pil
     `table` holds earlier outcomes, and may be a run folder. With `pilot`, they come out of the budget.
     """
     return plan_from(Path(table), attempts, harnesses=harnesses, pilot=pilot)
+
+
+def view(folder: str | Path, port: int = 0, *, ready: Callable[[str], None] = print) -> None:
+    """Serve a browser of a run's episodes on loopback, until interrupted. `ready` is given its address."""
+    serve(Path(folder), port, ready)
+
+
+def export(
+    folder: str | Path,
+    format: str,
+    out: str | Path | None = None,
+    *,
+    stage: str | None = None,
+    arms: Sequence[str] = (),
+    harnesses: Sequence[str] = (),
+    seeds: Sequence[int] = (),
+    attempts: Sequence[int] = (),
+    progress: Progress = silent,
+) -> Document:
+    """Write a run's episodes, or those chosen, as `predictions`, `atif`, `outcomes` or `tokens`."""
+    wanted: Document = {"arm": arms, "harness": harnesses, "seed": seeds, "attempt": attempts}
+    return export_run(
+        Path(folder), format, Path(out) if out else None, stage=stage, progress=progress, **wanted
+    )

@@ -39,7 +39,7 @@ def require_linux() -> None:
     if sys.platform != "linux":
         raise HostError(
             "Sandboxes need Linux. Run mhrl in a Linux virtual machine, in WSL 2, or in a container started "
-            "with `docker run --privileged`. `mhrl credit` and `mhrl report` work anywhere."
+            "with `docker run --privileged`. Commands that only read outcomes work anywhere."
         )
 
 

@@ -4,6 +4,8 @@ import signal
 import subprocess
 import sys
 import time
+from http.client import HTTPConnection
+from urllib.parse import urlsplit
 
 import pytest
 from helpers import BROKEN, GOLD, calc_row, diff, write_lines
@@ -47,6 +49,29 @@ def test_eval_status_and_report_agree(mhrl):
     status = mhrl("status", "runs/eval").stdout
     assert status.startswith("Finished.")
     assert status.count("2/2") == 2
+    assert mhrl("export", "runs/eval", "--format", "outcomes", "--harness", "react").stdout.startswith(
+        "Wrote 2 "
+    )
+    assert json.loads(mhrl("report", "eval-outcomes-react.csv", "--json").stdout)["levels"] == levels[:1]
+    plan = json.loads(mhrl("plan", "runs/eval", "--attempts", "3", "--json").stdout)
+    assert (plan["attempts"], plan["mde_pp"]) == ({"calc": 3}, plan["uniform_mde_pp"])
+
+
+def test_view_serves_a_run_until_it_is_interrupted(mhrl, tmp_path):
+    mhrl(*EVAL)
+    with subprocess.Popen(
+        [sys.executable, "-c", NO_TORCH, "view", tmp_path / "runs/eval"],
+        stdout=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+    ) as server:
+        try:
+            address = urlsplit(server.stdout.readline().decode().split()[1])
+            connection = HTTPConnection(address.netloc)
+            connection.request("GET", "/")
+            assert (address.hostname, b"reference" in connection.getresponse().read()) == ("127.0.0.1", True)
+        finally:
+            server.send_signal(signal.SIGINT)
+    assert server.returncode == 0
 
 
 def test_an_excluded_task_is_reported_and_counts_as_unsolved_on_the_full_roster(mhrl, tmp_path):
@@ -101,6 +126,10 @@ def test_credit_and_report_work_on_a_table(mhrl, tmp_path):
         (["status", "."], 2, "not a run folder"),
         (["report", "."], 2, "not a run folder"),
         (["report", "table.csv", "--contrast", "x-y"], 2, "one colon"),
+        (["report", "table.csv", "table.csv"], 2, "Only those can be combined"),
+        (["view", "."], 2, "not a run folder"),
+        (["export", ".", "--format", "atf"], 2, "Did you mean 'atif'"),
+        (["plan", "table.csv", "--attempts", "0"], 2, "from 1 to 1024"),
         (["credit", "absent.csv", "--rule", "cross"], 2, "absent.csv"),
         ([*EVAL, "--attempts", "0"], 2, "attempts: should be greater than or equal to 1"),
         ([*EVAL, "--out", "table.csv"], 2, "Cannot write to table.csv"),

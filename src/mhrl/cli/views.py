@@ -1,10 +1,13 @@
 """How each command's document looks in a terminal. rich is imported late, to keep `--help` quick."""
 
+import json
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Annotated
 
+import typer
 lazy from rich import box
 lazy from rich.console import Console, RenderableType
 lazy from rich.filesize import decimal
@@ -12,13 +15,18 @@ lazy from rich.table import Table
 
 from mhrl.api import Document
 from mhrl.report.text import count, dollars, printable
+lazy from mhrl.report.plan_view import plan_view
 lazy from mhrl.report.terminal import credit_view, report_view
 
 View = Callable[[Document], "Iterable[RenderableType]"]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
 _REASONS_SHOWN = 20
 
 
-def show(view: View, document: Document, written: Path | None) -> None:
+def show(document: Document, view: View, as_json: bool, written: Path | None = None) -> None:
+    if as_json:
+        print(json.dumps(document, indent=2, allow_nan=False))
+        return
     console = Console(markup=False, emoji=False, highlight=False)
     for block in view(document):
         console.print(block)
@@ -36,6 +44,16 @@ def report(document: Document) -> Iterable[RenderableType]:
 
 def credit(document: Document) -> Iterable[RenderableType]:
     yield credit_view(document)
+
+
+def plan(document: Document) -> Iterable[RenderableType]:
+    yield plan_view(document)
+
+
+def export(document: Document) -> Iterable[RenderableType]:
+    files = f" in {document['files']:,} files" * (document["files"] > 1)
+    yield printable(f"Wrote {count(document['rows'], document['unit'])}{files} to {document['out']}")
+    yield from map(printable, document["notes"])
 
 
 def check(document: Document) -> Iterable[RenderableType]:
