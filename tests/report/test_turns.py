@@ -2,7 +2,7 @@ import pytest
 from sample_run import say, use
 
 from mhrl.episode import Call
-from mhrl.report.export.turns import read_message, read_turns
+from mhrl.report.turns import read_message, read_turns
 
 
 def told(calls):

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
-from scipy.special import rel_entr
 
 from mhrl.analysis.coverage import CELL
 from mhrl.analysis.intervals import ALPHA, BOOTSTRAP_FROM, DRAWS, Floats, paired_interval
@@ -87,8 +86,9 @@ def _shares(labels: pl.Series) -> pl.DataFrame:
 
 def divergence(p: NDArray[Any], q: NDArray[Any]) -> NDArray[Any]:
     """Jensen–Shannon divergence in bits, along the last axis."""
-    middle = (p + q) / 2
-    return np.asarray((rel_entr(p, middle) + rel_entr(q, middle)).sum(axis=-1) / np.log(4))
+    tiny = 1e-30  # It makes 0 log 0 zero, several times faster than scipy's rel_entr does.
+    middle = (p + q) / 2 + tiny
+    return np.asarray((p * np.log2((p + tiny) / middle) + q * np.log2((q + tiny) / middle)).sum(axis=-1) / 2)
 
 
 def shifts(comparisons: Sequence[tuple[Mix, Mix]]) -> Iterator[Shift | None]:

@@ -1,7 +1,8 @@
-"""Columns of numbers that are too long to hold in memory: one to append to, and one to read back."""
+"""Columns that are too long to hold as Python objects: filled from rows, appended to, or read back."""
 
+import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any
@@ -12,6 +13,15 @@ from numpy.typing import DTypeLike, NDArray
 
 _BLOCK = 1 << 19
 """Values per Parquet row group, which is the least that can be read."""
+
+
+def from_rows(rows: Iterable[Sequence[object]], schema: Mapping[str, type[pl.DataType]]) -> pl.DataFrame:
+    """A batch at a time, since Python's rows take many times the memory of the table."""
+    parts = [
+        pl.DataFrame(dict(zip(schema, zip(*batch, strict=True), strict=True)), schema, strict=False)
+        for batch in itertools.batched(rows, 5_000, strict=False)
+    ]
+    return pl.concat([pl.DataFrame(schema=schema), *parts], rechunk=True)
 
 
 class Column:

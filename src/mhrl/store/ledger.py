@@ -4,7 +4,6 @@ It uses a rollback journal, because WAL is unsafe on NFS and Lustre. Token ids a
 so a prompt that many calls share is stored once.
 """
 
-import itertools
 import json
 import sqlite3
 import threading
@@ -22,6 +21,7 @@ import polars as pl
 from mhrl import tree
 from mhrl.episode import Call, Grade, Rollout, Tokens, Usage, Verdict
 from mhrl.errors import HostError, InputError
+from mhrl.store.columns import from_rows
 
 FORMAT = 1
 FILE_NAME = "ledger.sqlite"
@@ -269,10 +269,7 @@ class Ledger:
         return self._database.execute(query, values).fetchone()
 
     def _table(self, query: str, schema: Mapping[str, type[pl.DataType]]) -> pl.DataFrame:
-        parts = itertools.batched(self._database.execute(query), 20_000, strict=False)
-        return pl.concat(
-            [pl.DataFrame(schema=schema), *(pl.DataFrame(p, schema, orient="row") for p in parts)]
-        )
+        return from_rows(self._database.execute(query), schema)
 
 
 def _pack_transcript(calls: Sequence[Call]) -> bytes:

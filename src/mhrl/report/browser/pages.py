@@ -10,7 +10,7 @@ from mhrl.episode import Verdict
 from mhrl.errors import InputError
 from mhrl.report.browser.index import Index
 from mhrl.report.browser.markup import render
-from mhrl.report.export.turns import read_message, read_turns
+from mhrl.report.turns import read_message, read_turns
 from mhrl.store.ledger import open_ledger
 from mhrl.store.run import EVALUATE
 

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from mhrl.report.export.job import Job, Row, Written, cell_name, file_name
-from mhrl.report.export.turns import Said, Turn, read_turns
+from mhrl.report.turns import Said, Turn, read_turns
 
 Json = dict[str, Any]
 
