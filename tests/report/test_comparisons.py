@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from reports import cell, column, report
 from scipy import stats
 
+from mhrl.errors import InputError
 from mhrl.report.build import Training
 
 
@@ -162,3 +163,33 @@ def test_inline_rewards_are_held_to_one_percent(optimistic, within):
     }
     assert any("over the tolerance" in sentence for sentence in document["summary"]) is not within
     assert document["levels"][0]["retries"] == 201
+
+
+def test_seeds_are_compared_where_all_of_them_ran_whatever_other_arms_did():
+    pair = [attempts(arm, [[0, int(arm == "a")]] * 2, seed) for arm in "ab" for seed in (1, 2)]
+    only_one_seed = [attempts(arm, [[1, 1]] * 2, 1, "g") for arm in "ab"]
+    other = [attempts("z", [[0]] * 2, seed) for seed in (1, 2)]
+    seeds = report(*pair, *only_one_seed, *other, contrasts=["a:b"])["contrasts"][0]["seeds"]
+    assert (seeds["pooled"]["delta_pp"], seeds["a_range_pp"], seeds["evened"]) == (50, 0, False)
+
+
+def test_one_seed_never_stands_against_another_and_uneven_seeds_are_told():
+    budgets = {("a", 1): 4, ("a", 2): 2, ("b", 1): 2, ("b", 2): 4}
+    document = report(*(attempts(arm, [[seed - 1] * k] * 9, seed) for (arm, seed), k in budgets.items()))
+    strict = document["contrasts"][0]["strict_pairs"]
+    assert (strict["k"], strict["seeds"], strict["whole"]["delta_pp"]) == (2, [1, 2], 0)
+    assert "seeds of one arm lie 100.00 pp apart" in document["summary"][0]
+    assert "With equal attempts the difference is 0.00 pp" in document["summary"][0]
+
+
+def test_the_answer_says_so_if_its_own_question_cannot_be_measured():
+    works = [cell(arm, "h", [0, 1], ending="finished") for arm in ("sft", "within")]
+    document = report(*works, cell("cross", "h", [0, 0], ending="harness_error"))
+    assert document["summary"][0].startswith("Under h, cross cannot be compared with within")
+
+
+def test_a_harness_that_is_neither_in_the_corpus_nor_held_out_is_named():
+    cells = [cell(arm, harness, [0, 1]) for arm in "ab" for harness in "gh"]
+    assert "No contrast or ratio uses h" in " ".join(report(*cells, training=Training(["g"]))["summary"])
+    with pytest.raises(InputError, match="have none of them"):
+        report(*cells, training=Training(["other"]))

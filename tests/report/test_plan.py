@@ -106,3 +106,13 @@ def test_names_stay_text():
     text = shown(plan_document(earlier, 4))
     assert r"[red]\x1b[2J" in text
     assert r"[/b]\x07t" in text
+
+
+def test_a_cell_whose_harness_never_ran_is_no_evidence(tmp_path):
+    rows = [f"t{n // 4},h,a,{int(n % 7 == 0)},finished" for n in range(80)]
+    crashes = [f"t{n // 4},{cell},0,harness_error" for cell in ("h,b", "g,a") for n in range(80)]
+    plans = []
+    for lines in (rows, rows + crashes):
+        (tmp_path / "table.csv").write_text("\n".join(["task,harness,arm,reward,ending", *lines]))
+        plans.append(plan_from(tmp_path / "table.csv", 4))
+    assert plans[0] == plans[1]

@@ -152,7 +152,7 @@ def test_inline_rewards_retries_and_action_labels_are_checked_by_row(read):
         (1, 2, "search test+edit"),
         (None, None, None),
     ]
-    for old, new in (("TRUE", "maybe"), ("Search", "think")):
+    for old, new in (("TRUE", "maybe"), ("Search", "think"), ("2", "-2")):
         with pytest.raises(InputError, match=f"row 2: .* '{new}"):
             read(text.replace(old, new))
 

@@ -84,7 +84,7 @@ def test_each_model_has_its_own_server_key_fields_and_limit_and_the_report_their
     assert "$0.0029" in page
     assert "s defaults, with temperature = 0.3" in page
     assert "sk-the-secret" not in json.dumps(one.requests)
-    assert not any(KEY.encode() in file.read_bytes() for file in (tmp_path / "run").iterdir())
+    assert not any(KEY.encode() in file.read_bytes() for file in tmp_path.glob("run/**/*.*"))
 
 
 def test_the_command_takes_an_endpoint_and_the_usual_key_and_prints_neither(evaluate, tmp_path, monkeypatch):

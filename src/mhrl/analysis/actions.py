@@ -132,7 +132,7 @@ def _shift(a_ta: Floats, b_ta: Floats, bounds: Floats) -> Shift:
     differences = {}
     for action, gaps, (low, high) in zip(ACTIONS, (a_ta - b_ta).round(10).T, bounds.tolist(), strict=False):
         if 0 < np.count_nonzero(gaps) < BOOTSTRAP_FROM:
-            largest = float(np.abs(gaps).max())  # A difference that was not seen is taken to be as large.
+            largest = min(1.0, 3 * float(np.abs(gaps).max()))  # The size allowed for one that was not seen.
             interval = paired_interval(gaps / largest, 1)
             low, high = largest * interval.low, largest * interval.high
         differences[action] = {

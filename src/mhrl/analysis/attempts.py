@@ -1,6 +1,7 @@
 """Tables 2 and 4: what the first k attempts at each task say. A checkpoint is one seed of one arm."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import polars as pl
 
@@ -48,6 +49,8 @@ def attempt_levels(rows: pl.DataFrame) -> pl.DataFrame:
 @dataclass(frozen=True)
 class Doubled:
     k: int
+    seeds: list[int]
+    """Those that reach k, of arms that have several."""
     half: Contrast
     whole: Contrast
     """Both are on the same tasks, from the first k // 2 attempts and from all k."""
@@ -60,26 +63,32 @@ class StrictPairs:
     """
 
     def __init__(self, rows: pl.DataFrame) -> None:
-        self._rows, self._rates = rows, dict[int, list[dict[tuple[object, ...], pl.DataFrame]]]()
-        most = rows.group_by("arm", "harness").agg(pl.col("budget").max())
-        self._budgets: dict[str, int] = dict(most.group_by("arm").agg(pl.col("budget").min()).iter_rows())
+        self._rows, self._budgets = rows, dict[str, dict[int | None, int]]()
+        for arm, seed, budget in rows.group_by("arm", "seed").agg(pl.col("budget").min()).iter_rows():
+            self._budgets.setdefault(arm, {})[seed] = budget
+        self._nearly_complete = cache(self._all_but_one)
 
     def between(self, a: str, b: str) -> Doubled | None:
-        if (k := min(self._budgets.get(a, 0), self._budgets.get(b, 0))) < 2:
+        of_a, of_b = self._budgets.get(a, {}), self._budgets.get(b, {})
+        several = [len(budgets) > 1 for budgets in (of_a, of_b)]
+        if shared := of_a.keys() & of_b.keys() - {None}:  # Or one seed could stand against another.
+            of_a = of_b = {seed: min(of_a[seed], of_b[seed]) for seed in shared}
+        if (k := min(max(budgets.values(), default=0) for budgets in (of_a, of_b))) < 2:
             return None
-        if k not in self._rates:
-            complete = self._complete(k)
-            parts = first(complete, k // 2), complete
-            self._rates[k] = [task_rates(part).partition_by("arm", as_dict=True) for part in parts]
-        if not {(a,), (b,)} <= self._rates[k][0].keys():
-            return Doubled(k, Contrast(), Contrast())
-        return Doubled(k, *(contrast(paired(rates[a,], rates[b,])) for rates in self._rates[k]))
+        sides, named = [], set[int]()
+        for arm, budgets, has_several in zip((a, b), (of_a, of_b), several, strict=True):
+            seeds = [seed for seed, budget in budgets.items() if budget >= k]
+            named.update(seed for seed in seeds if has_several and seed is not None)
+            rows = self._nearly_complete(k).filter(pl.col("seed").is_in(seeds, nulls_equal=True), arm=arm)
+            sides.append(rows.filter(_in_every_checkpoint(k)))
+        half, whole = (contrast(paired(*(task_rates(first(side, n)) for side in sides))) for n in (k // 2, k))
+        return Doubled(k, sorted(named), half, whole)
 
-    def _complete(self, k: int) -> pl.DataFrame:
+    def _all_but_one(self, k: int) -> pl.DataFrame:
         rows = first(self._rows, k).with_columns(graded=pl.col("reward").count().over(*COLUMN, "task"))
+        return rows.filter(_in_every_checkpoint(k - 1))
 
-        def in_all(enough: int, *group: str) -> pl.Expr:
-            passing = ((pl.col("order") == 0) & (pl.col("graded") >= enough)).sum().over(*group, "task")
-            return passing == pl.struct("arm", "seed").n_unique().over(group)
 
-        return rows.filter(in_all(k - 1, "harness"), in_all(k, "arm", "harness"))
+def _in_every_checkpoint(graded: int) -> pl.Expr:
+    passing = ((pl.col("order") == 0) & (pl.col("graded") >= graded)).sum().over("harness", "task")
+    return passing == pl.struct("arm", "seed").n_unique().over("harness")

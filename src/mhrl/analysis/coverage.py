@@ -33,6 +33,13 @@ def cell_coverage(outcomes: pl.DataFrame, unfit: Sequence[Mapping[str, str]]) ->
     )
 
 
+def without_crashed(outcomes: pl.DataFrame) -> pl.DataFrame:
+    """Without the cells whose harness never ran. The table need not have arms."""
+    if "ending" not in outcomes.columns:
+        return outcomes
+    return outcomes.filter(~_never_ran(outcomes.columns).over([name for name in CELL if name in outcomes]))
+
+
 def _never_ran(columns: list[str]) -> pl.Expr:
     """Whether every episode of a cell ended in a harness error with no patch.
 

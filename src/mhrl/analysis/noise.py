@@ -37,7 +37,7 @@ class Disagreement:
 
 
 def inline_disagreement(outcomes: pl.DataFrame) -> Disagreement | None:
-    gaps = (outcomes["inline_reward"].cast(pl.Float64).fill_nan(None) - outcomes["reward"]).drop_nulls()
+    gaps = ((outcomes["inline_reward"] >= 1).cast(pl.Float64) - outcomes["reward"]).drop_nulls()
     if gaps.is_empty():
         return None
     optimistic, pessimistic = int((gaps > 0).sum()), int((gaps < 0).sum())

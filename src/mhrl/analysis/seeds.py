@@ -16,29 +16,27 @@ class AcrossSeeds:
     a_range_pp: float | None
     b_range_pp: float | None
     """An arm's highest level less its lowest. None for an arm with one checkpoint."""
-
-
-def seed_rates(rows: pl.DataFrame) -> pl.DataFrame:
-    """`task_rates` for each seed, from `numbered` rows, on the tasks graded in every seed of the arm.
-
-    Where some seeds had more attempts than others, the extra ones are left out, so that all weigh the same.
-    """
-    several = pl.col("seed").n_unique().over("arm") > 1
-    rows = rows.with_columns(several=several)
-    even = rows.filter(
-        ~pl.col("several") | (pl.col("order") < pl.col("planned").min().over("several", "harness", "task"))
-    )
-    in_all = pl.len().over("arm", "harness", "task") == pl.col("seed").n_unique().over("arm", "harness")
-    return task_rates(even, "seed").filter(in_all)
+    evened: bool
+    """Whether attempts that only some seeds made were left out, so that all seeds weigh the same."""
 
 
 def across_seeds(a: pl.DataFrame, b: pl.DataFrame) -> AcrossSeeds | None:
-    """From two arms' `seed_rates`. An arm with one checkpoint is compared with each seed of the other."""
-    cell = ["harness", "task"]
-    sides = [one.join(other, on=cell, how="semi", maintain_order="left") for one, other in ((a, b), (b, a))]
-    of_a, of_b = ({seed: rates for (seed,), rates in side.group_by("seed")} for side in sides)
-    if len(of_a) < 2 and len(of_b) < 2:
+    """From two arms' `numbered` rows, where every checkpoint of both is graded.
+
+    An arm with one checkpoint is compared with each seed of the other.
+    """
+    counts, cell = [side["seed"].n_unique() for side in (a, b)], ["harness", "task"]
+    if max(counts) < 2:
         return None
+    rows = pl.concat(side.with_columns(several=count > 1) for side, count in zip((a, b), counts, strict=True))
+    even = rows.filter(
+        ~pl.col("several") | (pl.col("order") < pl.col("planned").min().over("several", *cell))
+    )
+    rates = task_rates(even, "seed").filter(pl.len().over(cell) == sum(counts))
+    if rates["arm"].n_unique() < 2:
+        return None
+    sides = [rates.filter(arm=side["arm"][0]) for side in (a, b)]
+    of_a, of_b = ({seed: own for (seed,), own in side.group_by("seed")} for side in sides)
     shared = set.intersection(*(set(seeds) for seeds in (of_a, of_b) if len(seeds) > 1))
 
     def checkpoint(seeds: dict[int, pl.DataFrame], seed: int) -> pl.DataFrame:
@@ -52,7 +50,7 @@ def across_seeds(a: pl.DataFrame, b: pl.DataFrame) -> AcrossSeeds | None:
         side.group_by(cell, maintain_order=True).agg(pl.col("rate").mean(), pl.col("attempts").sum())
         for side in sides
     )
-    return AcrossSeeds(contrast(paired(*pooled)), deltas, _range(of_a), _range(of_b))
+    return AcrossSeeds(contrast(paired(*pooled)), deltas, _range(of_a), _range(of_b), len(even) < len(rows))
 
 
 def _range(seeds: dict[int, pl.DataFrame]) -> float | None:

@@ -157,6 +157,11 @@ def _profiles(harnesses: list[str], held_out: str | None, trained_on: Sequence[s
         )
     if held_out in trained_on:
         raise InputError(f"The harness {held_out!r} made training experience, so it is not held out.")
+    if trained_on and not {*trained_on, held_out} & set(harnesses):
+        raise InputError(
+            f"The corpus has the harnesses {', '.join(trained_on)}, and the outcomes have none of them. "
+            "Spell them alike, or name one with --held-out."
+        )
     return {
         "source": [name for name in harnesses if name != held_out and name in (trained_on or harnesses)],
         "held_out": [] if held_out is None else [held_out],

@@ -9,7 +9,7 @@ import polars as pl
 from mhrl.analysis.attempts import StrictPairs
 from mhrl.analysis.contrasts import contrast, delta_pp, paired
 from mhrl.analysis.levels import task_rates
-from mhrl.analysis.seeds import across_seeds, seed_rates
+from mhrl.analysis.seeds import across_seeds
 from mhrl.report.pairs import Pair
 from mhrl.report.text import Json
 
@@ -31,7 +31,7 @@ class Profile:
     def __init__(self, name: str, harnesses: list[str], rows: pl.DataFrame, differences: Json) -> None:
         self._name, self._harnesses, self._differences = name, harnesses, differences
         rows = rows.filter(pl.col("harness").is_in(harnesses))
-        self._rates, self._seeds = _ByArm(task_rates(rows)), _ByArm(seed_rates(rows))
+        self._rates, self._rows = _ByArm(task_rates(rows)), _ByArm(rows)
         self._strict = StrictPairs(rows)
         self._filled = [
             _ByArm(task_rates(rows.with_columns(pl.col("reward").fill_null(value)))) for value in (0, 1)
@@ -44,7 +44,7 @@ class Profile:
         measured = {pair for pair in pairs if self._estimate(*pair)["tasks"]}
         for a, b in pairs:
             family = measured & fixed if (a, b) in fixed else measured
-            seeds = across_seeds(self._seeds[a], self._seeds[b])
+            seeds = across_seeds(self._rows[a], self._rows[b])
             strict = self._strict.between(a, b) if doubled else None
             yield self._corrected(a, b, len(family)) | {
                 "exploratory": (a, b) not in fixed,

@@ -8,6 +8,8 @@ _MOST_GAINS = 8
 def disclosures(document: Json) -> dict[str, list[str]]:
     """By heading, the lines of each."""
     unknown = "No arm was trained in this run." if document["run"] else "The outcomes do not say."
+    if (document["run"] or {}).get("training"):
+        unknown = "The ledger holds no arm's advantages. If one was trained, run the study again to add them."
     experience = ", ".join(document["experience_from"])
     differences = (document["run"] or {}).get("arm_differences", {})
     return {

@@ -9,6 +9,7 @@ import numpy as np
 import polars as pl
 
 from mhrl.analysis.allocation import Counts, Forecast, apportion, tally
+from mhrl.analysis.coverage import without_crashed
 from mhrl.errors import InputError, suggest
 from mhrl.store.outcomes import read_outcomes
 from mhrl.store.run import EVALUATE, open_run
@@ -39,6 +40,7 @@ def read_earlier(source: Path) -> pl.DataFrame:
             outcomes = run.outcomes.filter(stage=EVALUATE)
     else:
         outcomes = read_outcomes(source)
+    outcomes = without_crashed(outcomes)
     if not outcomes["reward"].count():
         raise InputError(f"{source} has no graded evaluation episode to plan from.")
     return outcomes

@@ -4,18 +4,19 @@ from collections.abc import Iterator
 
 from mhrl.analysis.noise import INLINE_TOLERANCE_PCT
 from mhrl.report.pairs import is_main
-from mhrl.report.text import Json, count, declared_differences, listing, number, pair, reading, signed
+from mhrl.report.text import Json, bounds, count, declared_differences, listing, number, pair, reading, signed
 
 SMALL_STUDY_TASKS = 100
 
 
 def summary(document: Json) -> list[str]:
     contrasts = [contrast for contrast in document["contrasts"] if contrast["tasks"]]
-    lead = _lead(contrasts)
+    lead = _lead(document["contrasts"])
     return [
         *(_answer(contrast, document) for contrast in lead),
-        *([] if lead else [_levels(document)]),
+        *([] if any(contrast["tasks"] for contrast in lead) else [_levels(document)]),
         *_other_contrasts([contrast for contrast in contrasts if contrast not in lead], document),
+        *_in_no_profile(document),
         *_unsubmitted(document),
         *_unsolved_columns(document),
         *_power(contrasts, document),
@@ -44,18 +45,22 @@ def _lead(contrasts: list[Json]) -> list[Json]:
     """The first declared contrast, else cross against within, else the first. Never chosen by its result."""
     pairs = [(contrast["a"], contrast["b"]) for contrast in contrasts]
     declared = [(contrast["a"], contrast["b"]) for contrast in contrasts if not contrast["exploratory"]]
-    chosen = declared or list(filter(is_main, pairs)) or pairs
-    lead = [contrast for contrast, arms in zip(contrasts, pairs, strict=True) if arms == chosen[0]]
+    measured = [(contrast["a"], contrast["b"]) for contrast in contrasts if contrast["tasks"]]
+    chosen = declared or list(filter(is_main, pairs)) or measured
+    lead = [contrast for contrast, arms in zip(contrasts, pairs, strict=True) if arms in chosen[:1]]
     return sorted(lead, key=lambda contrast: contrast["profile"] != "held_out")
 
 
 def _answer(contrast: Json, document: Json) -> str:
-    a, b, harnesses = contrast["a"], contrast["b"], listing(contrast["harnesses"])
+    names = contrast["harnesses"] or [each["harness"] for each in contrast["by_harness"]]
+    a, b, harnesses = contrast["a"], contrast["b"], listing(names)
     where = f"Under {harnesses}"
     if contrast["profile"] == "held_out":
         where = f"On the held-out harness, {harnesses}"
     elif document["held_out"]:
-        where = f"On the source {'harness' if len(contrast['harnesses']) == 1 else 'harnesses'}, {harnesses}"
+        where = f"On the source {'harness' if len(names) == 1 else 'harnesses'}, {harnesses}"
+    if not contrast["tasks"]:
+        return f"{where}, {a} cannot be compared with {b}: no task is graded in a measurable cell of both."
     finding = {
         "higher": f"{a} solves more than {b}",
         "lower": f"{a} solves less than {b}",
@@ -85,6 +90,13 @@ def _caveats(contrast: Json) -> Iterator[str]:
         if deltas and min(deltas) < 0 < max(deltas):
             low, high = signed(min(deltas)), signed(max(deltas))
             yield f"Its sign changes between training seeds, from {low} to {high} pp."
+        elif (widest := max(seeds["a_range_pp"] or 0, seeds["b_range_pp"] or 0)) > abs(contrast["delta_pp"]):
+            yield f"The seeds of one arm lie {number(widest)} pp apart, which is more than the arms do."
+        if seeds["evened"]:
+            yield (
+                "Some seeds had more attempts, and weigh more. With equal attempts the difference is "
+                f"{signed(seeds['pooled']['delta_pp'])} pp {bounds(seeds['pooled'])}."
+            )
     if contrast["arm_differences"]:
         yield f"Note that {declared_differences(contrast)}."
 
@@ -117,6 +129,15 @@ def _other_contrasts(others: list[Json], document: Json) -> Iterator[str]:
         yield f"Other intervals that exclude zero ({len(clear)} of {len(others)}): {listing(clear, most=4)}."
     else:
         yield "Every other contrast has an interval that holds zero."
+
+
+def _in_no_profile(document: Json) -> Iterator[str]:
+    profiled = [*document["source_harnesses"], document["held_out"]]
+    if others := [name for name in document["harnesses"] if name not in profiled]:
+        yield (
+            f"No contrast or ratio uses {listing(others)}, which the corpus does not hold. To compare the "
+            "arms there, name one with --held-out."
+        )
 
 
 def _unsubmitted(document: Json) -> Iterator[str]:
@@ -158,7 +179,11 @@ def _ratios(document: Json) -> Iterator[str]:
         if ratio is not None
     ]
     if effects:
-        where = "On the source profile" if document["held_out"] else "In this matrix"
+        where = (
+            "In this matrix"
+            if document["source_harnesses"] == document["harnesses"]
+            else "On the source profile"
+        )
         yield (
             f"{where}, the mean solve rate varies by a factor of {listing(effects)}. "
             "A ratio has no interval, and noise alone puts it above 1."

@@ -28,7 +28,8 @@ def read_outcomes(path: Path, *, partial_credit: bool = False) -> pl.DataFrame:
         _rewards(sheet, verdicts, partial_credit),
     ]
     optional = [verdicts, _snake_case(sheet.words("ending")), _flags(sheet, "has_patch")]
-    optional += [_score(sheet, "inline_reward", partial_credit), _integers(sheet, "retries"), _turns(sheet)]
+    optional += [_inline_rewards(sheet), retries := _integers(sheet, "retries"), _turns(sheet)]
+    sheet.refuse((retries < 0).fill_null(False), "retries", "is below 0")
     columns += [column for column in optional if column.name in sheet.cells.columns]
     columns += [_typed(column) for column in sheet.cells.drop(KNOWN, strict=False)]
     table = pl.DataFrame(columns)
@@ -89,18 +90,21 @@ def _turns(sheet: Sheet) -> pl.Series:
     return words
 
 
-def _score(sheet: Sheet, column: str, partial_credit: bool) -> pl.Series:
-    words = sheet.words(column)
+def _inline_rewards(sheet: Sheet) -> pl.Series:
+    words = sheet.words("inline_reward")
+    numbers = _numbers(words)
+    sheet.refuse(words.is_not_null() & numbers.is_null(), "inline_reward", "is not a number, true or false")
+    return numbers
+
+
+def _rewards(sheet: Sheet, verdicts: pl.Series, partial_credit: bool) -> pl.Series:
+    words = sheet.words("reward")
     given = _numbers(words)
     valid = given.is_between(0, 1) if partial_credit else given.is_in([0.0, 1.0])
     allowed = "a number from 0 to 1" if partial_credit else "0 or 1"
     problem = f"is not {allowed}. Leave the reward empty for an infrastructure error"
-    sheet.refuse(words.is_not_null() & ~valid.fill_null(False), column, problem)
-    return given
+    sheet.refuse(words.is_not_null() & ~valid.fill_null(False), "reward", problem)
 
-
-def _rewards(sheet: Sheet, verdicts: pl.Series, partial_credit: bool) -> pl.Series:
-    given = _score(sheet, "reward", partial_credit)
     reward_of = {verdict.value: verdict.reward for verdict in Verdict}
     unknown = ~verdicts.is_in(list(reward_of)).fill_null(True)
     if unknown.any():

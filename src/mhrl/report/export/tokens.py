@@ -25,7 +25,9 @@ def write(job: Job) -> Written:
         episodes = _credited(job)
     else:
         episodes = _frozen(job, [manifest(path.name) for path in sorted(folder.glob("[!.]*"))])
-        job.notes.append("There are no advantages: no arm of a finished run was trained on these calls.")
+        job.notes.append(
+            "There are no advantages: the ledger has them only for the calls that a finished run replayed."
+        )
     calls = pl.concat(
         _calls(manifest(key)).join(part, on="episode", maintain_order="left")
         for (key,), part in episodes.group_by("manifest", maintain_order=True)

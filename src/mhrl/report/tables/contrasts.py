@@ -1,7 +1,17 @@
 """Tables of differences."""
 
 from mhrl.report.tables.table import Table
-from mhrl.report.text import ABSENT, Json, bounds, declared_differences, number, pair, reading, signed
+from mhrl.report.text import (
+    ABSENT,
+    Json,
+    bounds,
+    declared_differences,
+    listing,
+    number,
+    pair,
+    reading,
+    signed,
+)
 
 CORRECTION = ["Bonferroni interval", "Comparisons"]
 _ESTIMATE = ["Δ", "95% interval", "MDE", "Tasks"]
@@ -24,7 +34,11 @@ def _correction(contrast: Json) -> list[str]:
 def profile_title(document: Json, profile: str) -> str:
     if profile == "held_out":
         return f"on the held-out harness, {document['held_out']}"
-    return "on the source harnesses" if document["held_out"] else "over all harnesses"
+    return (
+        "over all harnesses"
+        if document["source_harnesses"] == document["harnesses"]
+        else "on the source harnesses"
+    )
 
 
 def contrasts(document: Json, profile: str) -> Table:
@@ -104,7 +118,12 @@ def _held_out_first(document: Json) -> list[Json]:
 
 def doubled(document: Json) -> Table:
     rows = [
-        [pair(contrast), _PROFILES[contrast["profile"]], number(k, 0), *_estimate(strict[part])]
+        [
+            pair(contrast) + _of_seeds(strict["seeds"]),
+            _PROFILES[contrast["profile"]],
+            number(k, 0),
+            *_estimate(strict[part]),
+        ]
         for contrast in document["contrasts"]
         if (strict := contrast["strict_pairs"])
         for part, k in (("half", strict["k"] // 2), ("whole", strict["k"]))
@@ -112,6 +131,10 @@ def doubled(document: Json) -> Table:
     header = ["Contrast", "Profile", "Attempts", *_ESTIMATE]
     note = "Both rows of a contrast use the same tasks: those with every attempt graded in both arms."
     return Table("table-4-strict-pairs", "Strict pairs, as the attempts double (pp)", header, rows, 2, note)
+
+
+def _of_seeds(seeds: list[int]) -> str:
+    return f" (seed{'s' * (len(seeds) > 1)} {listing(list(map(str, seeds)))})" if seeds else ""
 
 
 def by_harness(document: Json) -> Table:
