@@ -92,6 +92,7 @@ def test_a_harness_that_never_ran_is_not_measurable_and_leaves_gate_means_and_co
     assert column(document, "levels", "rate_pct") == [50, 50, 50, None]
     assert (document["harness_ratio"], document["recipe_ratio"], document["ragged"]) == (1, 1, True)
     assert column(document, "contrasts", "harnesses") == [["g"]]
+    assert document["disclosures"]["Source deltas"][0].startswith("b − a (g only): ")
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,17 @@
 """The four things that the paper asks every multi-harness report to state."""
 
-from mhrl.report.text import Json, bounds, listing, pair, reading, signed
+from mhrl.report.text import Json, bounds, listing, qualified, reading, signed
 
 _MOST_GAINS = 8
 
 
 def disclosures(document: Json) -> dict[str, list[str]]:
     """By heading, the lines of each."""
-    unknown = "No arm was trained in this run." if document["run"] else "The outcomes do not say."
+    unknown = (
+        "No arm was trained in this run."
+        if document["run"]
+        else "The outcomes do not say. --corpus names those that were trained on."
+    )
     if (document["run"] or {}).get("training"):
         unknown = "The ledger holds no arm's advantages. If one was trained, run the study again to add them."
     experience = ", ".join(document["experience_from"])
@@ -42,7 +46,7 @@ def _boundary(group: list[str] | None) -> str:
 def _gains(document: Json, profile: str) -> list[str]:
     gains = [gain for gain in document["gains"] if gain["profile"] == profile and gain["tasks"]]
     lines = [
-        f"{pair(gain)}: {signed(gain['delta_pp'])} pp {bounds(gain)}, {reading(gain)}."
+        f"{qualified(gain)}: {signed(gain['delta_pp'])} pp {bounds(gain)}, {reading(gain)}."
         for gain in gains[:_MOST_GAINS]
     ]
     more = [f"The table of gains has {len(gains) - _MOST_GAINS} more."] * (len(gains) > _MOST_GAINS)

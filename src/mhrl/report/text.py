@@ -58,6 +58,17 @@ def declared_differences(contrast: Json) -> str:
     return "; ".join(f"{arm} also differs: {how}" for arm, how in contrast["arm_differences"].items())
 
 
+def partial_profile(contrast: Json) -> str:
+    partly = 0 < len(contrast["harnesses"]) < len(contrast["by_harness"])
+    return f"{', '.join(contrast['harnesses'])} only" * partly
+
+
+def qualified(contrast: Json, *remarks: str) -> str:
+    """The pair, with whatever keeps it from being a like-for-like comparison on the whole profile."""
+    remarks += (declared_differences(contrast), partial_profile(contrast))
+    return pair(contrast) + (f" ({'; '.join(filter(None, remarks))})" if any(remarks) else "")
+
+
 def count(amount: int, noun: str) -> str:
     plural = "es" if noun.endswith("s") else "s"
     return f"{amount:,} {noun}{'' if amount == 1 else plural}"

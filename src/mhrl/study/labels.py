@@ -30,7 +30,7 @@ def label_episodes(
         return
     labels = []
     for episode, harness, _ in missing.iter_rows():
-        labels.append(label_calls(harnesses[harness], ledger.calls(episode)))
+        labels.append(label_calls(harnesses[harness], ledger.transcript(episode)))
         progress("label actions", len(labels), len(missing))
     labelled = missing.drop("harness").with_columns(action_labels=pl.Series(labels, dtype=pl.String))
     with staged_file(folder / ACTIONS_FILE) as partial:

@@ -3,7 +3,7 @@
 from mhrl.report.figures.canvas import ACCENT, INK, ROW, RULE, SOFT, Canvas, Scale, label, widest
 from mhrl.report.tables.contrasts import profile_title
 from mhrl.report.tables.signal import named_identities
-from mhrl.report.text import Json, bounds, number, reading, signed
+from mhrl.report.text import Json, bounds, number, partial_profile, reading, signed
 
 _PLOT_WIDTH = 230
 
@@ -48,7 +48,7 @@ def held_out_and_identity(document: Json) -> Canvas | None:
 
 
 def forest(document: Json) -> Canvas | None:
-    rows = [(f"{label(c['a'])} − {label(c['b'])}", c) for c in document["contrasts"] if c["tasks"]]
+    rows = [(_name(contrast), contrast) for contrast in document["contrasts"] if contrast["tasks"]]
     if not rows:
         return None
     canvas = Canvas(
@@ -63,6 +63,11 @@ def forest(document: Json) -> Canvas | None:
                 canvas, f"Difference (pp) {label(profile_title(document, profile))}", scale, top, chosen
             )
     return canvas
+
+
+def _name(contrast: Json) -> str:
+    only = partial_profile(contrast)
+    return f"{label(contrast['a'])} − {label(contrast['b'])}" + f" ({label(only)})" * bool(only)
 
 
 def _around(rows: list[tuple[str, Json]], left: float) -> Scale:

@@ -5,10 +5,10 @@ from mhrl.report.text import (
     ABSENT,
     Json,
     bounds,
-    declared_differences,
     listing,
     number,
     pair,
+    qualified,
     reading,
     signed,
 )
@@ -46,7 +46,7 @@ def contrasts(document: Json, profile: str) -> Table:
     marked = any(not contrast["exploratory"] for contrast in chosen)
     rows = [
         [
-            _name(contrast, document, "exploratory" * (marked and contrast["exploratory"])),
+            qualified(contrast, "exploratory" * (marked and contrast["exploratory"])),
             reading(contrast),
             *_estimate(contrast),
             *_correction(contrast),
@@ -63,20 +63,11 @@ def contrasts(document: Json, profile: str) -> Table:
     return Table(f"table-3-contrasts-{_PROFILES[profile]}", title, header, rows, 2, note)
 
 
-def _name(contrast: Json, document: Json, *remarks: str) -> str:
-    partly = contrast["profile"] == "source" and contrast["harnesses"] not in (
-        [],
-        document["source_harnesses"],
-    )
-    remarks += (declared_differences(contrast), f"{', '.join(contrast['harnesses'])} only" * partly)
-    return pair(contrast) + (f" ({'; '.join(filter(None, remarks))})" if any(remarks) else "")
-
-
 def gains(document: Json) -> Table:
     kinds = {"source": "G_source", "held_out": "G_heldout"}
     rows = [
         [
-            _name(gain, document),
+            qualified(gain),
             kinds[gain["profile"]],
             reading(gain),
             *_estimate(gain),

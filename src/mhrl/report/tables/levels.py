@@ -25,6 +25,7 @@ def matrix(document: Json) -> Table:
         for key in ("harness_ratio", "recipe_ratio")
     )
     ratios = f"Largest mean ÷ smallest: harness ratio {harness}, recipe ratio {recipe}."
+    ratios += " With gaps in the matrix, the means are over different cells." * document["ragged"]
     return Table("table-1-solve-rates", "Solve rate (%)", header, rows, note=ratios)
 
 
