@@ -1,6 +1,7 @@
 """What one sandbox may use, and the measures that hold it to that."""
 
 import os
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from mhrl.settings import Settings
 
 GIB = 1 << 30
 SHARED_MEMORY_BYTES = GIB
+_SECOND_LOOK_S = 0.1
 _BYTES_PER_INODE = 16 << 10
 """The least that a file counts for, so that empty files cannot use up the host's inodes."""
 
@@ -31,11 +33,20 @@ def exceeded(limits: Limits, first_process: int, folder: Path, other_bytes: int)
     processes = list(family(first_process))
     if len(processes) > limits.processes:
         return f"more than {limits.processes} processes"
-    if sum(map(resident_bytes, processes)) > limits.memory_gib * GIB:
+    if _holds_more(processes, limits.memory_gib * GIB):
         return f"more than {limits.memory_gib:g} GiB of memory"
     if disk_use(folder, room := limits.disk_gib * GIB - other_bytes) > room:
         return f"more than {limits.disk_gib:g} GiB of disk"
     return None
+
+
+def _holds_more(processes: list[int], most: float) -> bool:
+    """Until a new process starts its own program, it shows its parent's memory too. So we look twice."""
+    sizes = list(map(resident_bytes, processes))
+    if sum(sizes) <= most:
+        return False
+    time.sleep(_SECOND_LOOK_S)
+    return sum(map(min, sizes, map(resident_bytes, processes), strict=True)) > most
 
 
 def disk_use(folder: Path, enough: float = float("inf")) -> int:
