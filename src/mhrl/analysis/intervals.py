@@ -101,12 +101,12 @@ def ratio_interval(totals: Floats, sizes: Floats) -> Interval:
     return t_interval(ratio + (totals - ratio * sizes) / sizes.mean())
 
 
-def t_interval(values: Floats, alpha: float = ALPHA) -> Interval:
-    margin = stdtrit(len(values) - 1, 1 - alpha / 2) * values.std(ddof=1) / np.sqrt(len(values))
+def t_interval(values: Floats) -> Interval:
+    margin = stdtrit(len(values) - 1, 1 - ALPHA / 2) * values.std(ddof=1) / np.sqrt(len(values))
     return Interval(float(values.mean() - margin), float(values.mean() + margin), "t")
 
 
-def bootstrap_interval(totals: Floats, sizes: Floats, alpha: float = ALPHA) -> Interval:
+def bootstrap_interval(totals: Floats, sizes: Floats) -> Interval:
     """The seeded percentile bootstrap of Σ totals / Σ sizes over tasks.
 
     Resampling tasks is the same as drawing how often each distinct task value recurs. Most tasks tie, so that
@@ -123,6 +123,6 @@ def bootstrap_interval(totals: Floats, sizes: Floats, alpha: float = ALPHA) -> I
     )
     # Thirds and sixths do not cancel exactly, and a bound of 1e-13 must not pass for "above zero".
     low, high = (
-        np.sort(sign * np.quantile(sums[:, 0] / sums[:, 1], [alpha / 2, 1 - alpha / 2])).round(10) + 0.0
+        np.sort(sign * np.quantile(sums[:, 0] / sums[:, 1], [ALPHA / 2, 1 - ALPHA / 2])).round(10) + 0.0
     )
     return Interval(float(low), float(high), "bootstrap")

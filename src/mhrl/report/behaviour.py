@@ -21,8 +21,8 @@ def action_document(
 ) -> Json | None:
     if "action_labels" not in outcomes.columns or not (mixes := action_mixes(outcomes)):
         return None
-    compared = {frozenset(pair) for pair in [*pairs, (baseline,)]}
-    pairs = [*pairs, *((arm, baseline) for arm in arms if {arm, baseline} not in compared)]
+    with_baseline = {arm for pair in pairs if baseline in pair for arm in pair} | {baseline}
+    pairs = [*pairs, *((arm, baseline) for arm in arms if arm not in with_baseline)]
     wanted = [
         *(("arms", {"harness": h, "a": a, "b": b}, (a, h), (b, h)) for a, b in pairs for h in harnesses),
         *(

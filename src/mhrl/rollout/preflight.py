@@ -15,8 +15,9 @@ from mhrl.oracle.oracle import Admitted
 from mhrl.rollout.episode import roll_out
 from mhrl.rollout.policy import EngineFor, Policy
 from mhrl.rollout.roster import cores
-from mhrl.rollout.runner import COLLECT, TRIES, Slot
+from mhrl.rollout.runner import TRIES, Slot
 from mhrl.sandbox.workspace import Sandbox
+from mhrl.store.run import COLLECT
 
 _PROBE_TOKENS = 8
 

@@ -20,8 +20,8 @@ from mhrl.rollout.policy import EngineFor, Policy
 from mhrl.rollout.roster import cores
 from mhrl.sandbox.workspace import Sandbox
 from mhrl.store.ledger import Label, Ledger
+from mhrl.store.run import COLLECT
 
-COLLECT = "collect"
 TRIES = 3
 _MOST_QUARANTINED_IN_A_ROW = 20
 

@@ -13,7 +13,7 @@ from mhrl.episode import Verdict
 from mhrl.errors import IntegrityError
 from mhrl.store.ledger import Ledger, open_ledger
 
-EVALUATE = "evaluate"
+COLLECT, EVALUATE = "collect", "evaluate"
 ACTIONS_FILE = "actions.parquet"
 _ACTIONS = dict.fromkeys(["episode", "labeller", "action_labels"], pl.String)
 _CHECKPOINT = {

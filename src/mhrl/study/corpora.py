@@ -12,8 +12,9 @@ from mhrl.errors import IntegrityError
 from mhrl.keys import content_key
 from mhrl.oracle.oracle import Admitted
 from mhrl.rollout.policy import Policy, reference_policy
-from mhrl.rollout.runner import COLLECT, Slot
+from mhrl.rollout.runner import Slot
 from mhrl.store.manifest import Manifest, freeze, load_manifest
+from mhrl.store.run import COLLECT
 from mhrl.study.campaign import Campaign
 from mhrl.study.design import Design
 from mhrl.weights import Weights

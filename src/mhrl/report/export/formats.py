@@ -10,8 +10,8 @@ import polars as pl
 from mhrl.errors import InputError, suggest
 from mhrl.progress import Progress, silent
 from mhrl.report.export import atif, outcomes, predictions, tokens
-from mhrl.report.export.job import COLLECT, Job, Written, file_name
-from mhrl.store.run import EVALUATE, open_run
+from mhrl.report.export.job import Job, Written, file_name
+from mhrl.store.run import COLLECT, EVALUATE, open_run
 
 
 class Format(NamedTuple):

@@ -16,7 +16,6 @@ from mhrl.progress import Progress
 from mhrl.report.text import count
 from mhrl.store.run import Run
 
-COLLECT = "collect"
 Row = Mapping[str, Any]
 
 

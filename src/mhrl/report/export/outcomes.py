@@ -8,10 +8,10 @@ import polars as pl
 
 from mhrl.errors import InputError
 from mhrl.files import staged_file
-from mhrl.report.export.job import COLLECT, Job, Written
+from mhrl.report.export.job import Job, Written
 from mhrl.report.spreadsheet import guarded
 from mhrl.report.text import count
-from mhrl.store.run import EVALUATE
+from mhrl.store.run import COLLECT, EVALUATE
 
 _WRITERS: dict[str, Callable[[pl.DataFrame, Path], object]] = {
     ".csv": lambda table, path: table.with_columns(guarded(pl.col(pl.String))).write_csv(path),

@@ -7,8 +7,9 @@ import polars as pl
 
 from mhrl.errors import InputError
 from mhrl.files import staged_file
-from mhrl.report.export.job import COLLECT, Job, Written
+from mhrl.report.export.job import Job, Written
 from mhrl.store.manifest import Manifest, load_manifest
+from mhrl.store.run import COLLECT
 
 _ABOUT = ("episode", "task", "harness", "attempt", "reward")
 _LISTS = {"prompt_ids": pl.List(pl.Int32), "sampled_ids": pl.List(pl.Int32), "logprobs": pl.List(pl.Float32)}
